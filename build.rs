@@ -1,0 +1,57 @@
+//! Compiles the protobuf files (without protoc) and the static guest helper.
+
+use std::{env, error::Error, fs, path::Path, process::Command};
+
+const PROTOS: [&str; 5] = [
+    "axern/control/environment/v1/environment.proto",
+    "axern/control/run/v1/run.proto",
+    "axern/node/sandbox/v1/node.proto",
+    "axern/private/control/node/v1/node.proto",
+    "holdfast/agent/v1/agent.proto",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let out = env::var("OUT_DIR")?;
+    compile_protos(Path::new(&out))?;
+    compile_guest_helper(Path::new(&out))
+}
+
+fn compile_protos(out: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_imports(true).open_files(PROTOS)?;
+    fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .include_file("protos.rs")
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}
+
+/// The helper runs in images that have no libc, so it must be static. Cargo cannot link one
+/// target of a package statically, and `cargo install` ignores `.cargo/config.toml`; hence the
+/// direct call of rustc, and hence `src/guest` may use the standard library only.
+fn compile_guest_helper(out: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=src/guest");
+    let module = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("src/guest/mod.rs");
+    let root = out.join("guest_main.rs");
+    fs::write(&root, format!("#[path = {module:?}] mod guest; fn main() {{ guest::main() }}"))?;
+
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc
+        .args(["--edition=2024", "--crate-name=holdfast_guest", "--cap-lints=allow"])
+        .args(["--target", &env::var("TARGET")?])
+        .args(["-Ctarget-feature=+crt-static", "-Crelocation-model=static"])
+        .args(["-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"])
+        .arg("-o")
+        .args([&out.join("guest"), &root]);
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    if !rustc.status()?.success() {
+        return Err(
+            "cannot build the static guest helper; is the static C library (libc6-dev) installed?".into()
+        );
+    }
+    Ok(())
+}

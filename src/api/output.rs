@@ -1,0 +1,94 @@
+//! `NodeSandbox`: reading a sandbox's output. It is read from disk only as fast as the client takes it.
+
+use std::{io::ErrorKind, sync::Arc};
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::watch;
+use tonic::{Request, Response, Status};
+
+use super::{Api, Replies, Reply};
+use crate::{
+    host::blocking,
+    sandbox::Sandbox,
+    wire::{
+        pb::sandbox::{ReadOutputRequest, ReadOutputResponse, node_sandbox_server::NodeSandbox},
+        signed,
+    },
+};
+
+struct Reader {
+    sandbox: Arc<Sandbox>,
+    activity: watch::Receiver<()>,
+    cursor: u64,
+    follow: bool,
+}
+
+impl Reader {
+    /// The next messages, and whether more may follow them.
+    async fn next(&mut self) -> (Vec<Result<ReadOutputResponse, Status>>, bool) {
+        loop {
+            // Both before the read, so that nothing written after it goes unnoticed.
+            self.activity.mark_unchanged();
+            let ended = self.sandbox.record().ending().is_some();
+            let (sandbox, cursor) = (self.sandbox.clone(), self.cursor);
+            let chunks = match blocking(move || sandbox.read_output(cursor)).await {
+                Ok(chunks) => chunks,
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                    return (vec![Err(Status::invalid_argument(error.to_string()))], false);
+                }
+                Err(error) => {
+                    return (vec![Err(Status::internal(format!("cannot read the output: {error}")))], false);
+                }
+            };
+            if let Some(last) = chunks.last() {
+                self.cursor = last.next_cursor;
+                let messages = chunks.into_iter().map(|chunk| ReadOutputResponse {
+                    stream: chunk.stream as i32,
+                    data: chunk.data,
+                    next_cursor: chunk.next_cursor.to_string(),
+                    terminal: false,
+                    truncated: chunk.after_gap,
+                    observed_at_unix_milli: signed(chunk.unix_ms),
+                });
+                return (messages.map(Ok).collect(), true);
+            }
+            if ended {
+                return (
+                    vec![Ok(ReadOutputResponse {
+                        next_cursor: cursor.to_string(),
+                        terminal: true,
+                        ..Default::default()
+                    })],
+                    false,
+                );
+            }
+            if !self.follow || self.activity.changed().await.is_err() {
+                return (Vec::new(), false);
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl NodeSandbox for Api {
+    type ReadOutputStream = Replies<ReadOutputResponse>;
+
+    async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
+        let ReadOutputRequest { allocation_id, cursor, follow } = request.into_inner();
+        let sandbox = self.node.sandboxes.find(&allocation_id)?;
+        let cursor = if cursor.is_empty() {
+            Some(0)
+        } else {
+            cursor.parse::<i64>().ok().and_then(|at| u64::try_from(at).ok())
+        };
+        let cursor = cursor
+            .ok_or_else(|| Status::invalid_argument("the cursor is not one that this node gave out"))?;
+        let reader = Reader { activity: sandbox.watch_activity(), sandbox, cursor, follow };
+        let batches = stream::unfold(Some(reader), |reader| async {
+            let mut reader = reader?;
+            let (messages, more) = reader.next().await;
+            Some((stream::iter(messages), more.then_some(reader)))
+        });
+        Ok(Response::new(batches.flatten().boxed()))
+    }
+}

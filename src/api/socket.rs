@@ -1,0 +1,69 @@
+//! The local socket. Whoever can use it can read any file as an image, so it is for root alone.
+
+use std::{
+    fs, io,
+    os::unix::{
+        fs::{FileTypeExt, PermissionsExt},
+        net::{UnixListener, UnixStream},
+    },
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
+
+/// Removes its file when it is dropped, and the directory if it made that.
+pub struct Socket {
+    path: PathBuf,
+    listener: UnixListener,
+    made_dir: Option<PathBuf>,
+}
+
+impl Socket {
+    /// Fails if something other than a dead agent's socket is at `path`.
+    pub fn check_free(path: &Path) -> Result<()> {
+        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+        ensure!(
+            found.file_type().is_socket(),
+            "{} exists and is not a socket; set socket to another path",
+            path.display()
+        );
+        ensure!(
+            UnixStream::connect(path).is_err(),
+            "another agent is listening on {}; stop it, or set another socket",
+            path.display()
+        );
+        Ok(())
+    }
+
+    pub fn bind(path: &Path) -> Result<Self> {
+        Self::check_free(path)?;
+        let made_dir = path.parent().filter(|dir| !dir.exists()).map(Path::to_owned);
+        let bind = || {
+            made_dir.as_ref().map(fs::create_dir_all).transpose()?;
+            fs::remove_file(path).ok();
+            let listener = UnixListener::bind(path)?;
+            fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
+            listener.set_nonblocking(true).map(|()| listener)
+        };
+        let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+        Ok(Self { path: path.into(), listener, made_dir })
+    }
+
+    /// The file's mode keeps others out; the peer's id is checked in case someone widens it.
+    pub(super) fn connections(
+        &self,
+    ) -> io::Result<impl Stream<Item = io::Result<tokio::net::UnixStream>> + use<>> {
+        let incoming = UnixListenerStream::new(self.listener.try_clone()?.try_into()?);
+        Ok(incoming.filter(|stream| {
+            stream.as_ref().map_or(true, |stream| stream.peer_cred().is_ok_and(|peer| peer.uid() == 0))
+        }))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        fs::remove_file(&self.path).ok();
+        self.made_dir.as_ref().map(fs::remove_dir);
+    }
+}

@@ -1,0 +1,112 @@
+//! Reaching the agent, and saying why when that fails.
+
+use std::{io::ErrorKind, path::PathBuf, time::Duration};
+
+use anyhow::{Result, anyhow};
+use tonic::{
+    Response, Status,
+    transport::{Channel, Endpoint},
+};
+
+use crate::{
+    config::{Config, DEFAULT_SOCKET},
+    wire::pb::{
+        agent::agent_client::AgentClient, environment::environment_control_client::EnvironmentControlClient,
+        run::run_control_client::RunControlClient, sandbox::node_sandbox_client::NodeSandboxClient,
+    },
+};
+
+/// For calls that the agent answers from memory.
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum NoAgent {
+    #[error(
+        "the agent is not running: {seen}. Start it with `sudo systemctl start holdfast` or `sudo holdfast serve`, or set HOLDFAST_SOCKET if it listens elsewhere"
+    )]
+    NotRunning { seen: String },
+    #[error("the agent is not reachable: {seen}. {advice}")]
+    NotReachable { seen: String, advice: &'static str },
+}
+
+const SEE_THE_LOG: &str = "See `journalctl -u holdfast`, and try `sudo systemctl restart holdfast`";
+
+#[derive(Clone)]
+pub struct Client(Channel);
+
+fn socket() -> PathBuf {
+    let variable = std::env::var_os("HOLDFAST_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from);
+    variable
+        .or_else(|| Config::load(None).ok().map(|config| config.socket))
+        .unwrap_or_else(|| DEFAULT_SOCKET.into())
+}
+
+impl Client {
+    pub async fn connect() -> Result<Self, NoAgent> {
+        let socket = socket();
+        let path = socket.display();
+        let unreachable = |cause: &dyn std::fmt::Display, advice| NoAgent::NotReachable {
+            seen: format!("{path}: {cause}"),
+            advice,
+        };
+        // tonic's own error would not tell these cases apart.
+        tokio::net::UnixStream::connect(&socket).await.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => NoAgent::NotRunning { seen: format!("there is no socket at {path}") },
+            ErrorKind::ConnectionRefused => NoAgent::NotRunning {
+                seen: format!("nothing listens on {path}, so it did not shut down cleanly"),
+            },
+            ErrorKind::PermissionDenied => {
+                unreachable(&"permission denied", "Its socket is for root; run this with sudo")
+            }
+            _ => unreachable(&error, SEE_THE_LOG),
+        })?;
+        let endpoint = Endpoint::from_shared(format!("unix:{path}"))
+            .map_err(|error| unreachable(&error, SEE_THE_LOG))?;
+        // Pings find out an agent that hangs in the middle of a long call.
+        let endpoint = endpoint
+            .connect_timeout(ANSWER_TIME)
+            .http2_keep_alive_interval(3 * ANSWER_TIME)
+            .keep_alive_timeout(6 * ANSWER_TIME);
+        endpoint.connect().await.map(Self).map_err(|error| unreachable(&error, SEE_THE_LOG))
+    }
+
+    pub fn agent(&self) -> AgentClient<Channel> {
+        AgentClient::new(self.0.clone())
+    }
+
+    pub fn environments(&self) -> EnvironmentControlClient<Channel> {
+        EnvironmentControlClient::new(self.0.clone())
+    }
+
+    pub fn runs(&self) -> RunControlClient<Channel> {
+        RunControlClient::new(self.0.clone())
+    }
+
+    pub fn sandboxes(&self) -> NodeSandboxClient<Channel> {
+        NodeSandboxClient::new(self.0.clone())
+    }
+}
+
+/// The agent's own words for an error, or [`NoAgent`] if it was the connection that failed.
+pub fn explain(status: Status) -> anyhow::Error {
+    if std::error::Error::source(&status).is_none() {
+        return anyhow!(status.message().to_owned());
+    }
+    let advice = if nix::unistd::geteuid().is_root() {
+        SEE_THE_LOG
+    } else {
+        "It serves root only; run this with sudo"
+    };
+    NoAgent::NotReachable { seen: "the connection to it was lost".into(), advice }.into()
+}
+
+pub async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    call.await.map(Response::into_inner).map_err(explain)
+}
+
+pub async fn prompt_answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let seen = format!("it holds its socket open, but gave no answer in {} s", ANSWER_TIME.as_secs());
+    tokio::time::timeout(ANSWER_TIME, answer(call))
+        .await
+        .map_err(|_| NoAgent::NotReachable { seen, advice: SEE_THE_LOG })?
+}

@@ -1,0 +1,41 @@
+//! The roles in which the agent and its units start this binary. They are not for users.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::{egressd, host::cgroup, probe, sandbox::shim};
+
+#[derive(Subcommand)]
+pub enum Role {
+    #[command(hide = true)]
+    Shim { dir: PathBuf },
+    /// The socket is inherited; its path is here to tell this egressd from another agent's.
+    #[command(hide = true)]
+    Egressd { socket: PathBuf, uid: u32 },
+    #[command(hide = true)]
+    KvmProbe { device: PathBuf },
+    /// Keeps a delegated cgroup alive for holdfast-cgroup.service.
+    #[command(hide = true)]
+    HoldCgroup,
+}
+
+impl Role {
+    pub fn play(self) -> Result<()> {
+        // Started as /proc/self/exe, it would be listed as "exe".
+        nix::sys::prctl::set_name(c"holdfast").ok();
+        match self {
+            Self::Shim { dir } => shim::run(dir),
+            Self::Egressd { uid, .. } => egressd::run(uid),
+            Self::KvmProbe { device } => super::terminal::print(&probe::kvm::verdict(&device)?),
+            Self::HoldCgroup => {
+                cgroup::step_into_leaf()?;
+                sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
+                loop {
+                    std::thread::park();
+                }
+            }
+        }
+    }
+}

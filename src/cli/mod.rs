@@ -1,0 +1,101 @@
+//! The command line: one file for each command.
+
+mod client;
+mod internal;
+mod logs;
+mod probe;
+mod ps;
+mod run;
+mod serve;
+mod status;
+mod stop;
+mod terminal;
+
+use std::{io::ErrorKind, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Runs untrusted code in gVisor sandboxes, under limits that it has first proven on this machine.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Clients find the agent at $HOLDFAST_SOCKET, by default /run/holdfast/agent.sock."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    Serve(serve::Arguments),
+    /// Show what this node has proven, what it has not, and what mends that
+    Status(status::Arguments),
+    /// Make the same checks once, with no agent, and leave nothing behind
+    Probe(probe::Arguments),
+    /// Run a command from an image in a new sandbox
+    Run(Box<run::Arguments>),
+    /// List sandboxes
+    Ps(ps::Arguments),
+    /// Print a sandbox's output
+    Logs(logs::Arguments),
+    /// Stop sandboxes
+    Stop(stop::Arguments),
+    #[command(flatten)]
+    Internal(internal::Role),
+}
+
+/// As a shell reports a death by SIGPIPE.
+const BROKEN_PIPE: u8 = 141;
+
+pub fn main() -> ExitCode {
+    // `run` passes its workload's exit code on, so its own failures need a code that stands apart.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let (usage, failure) = if is_run { (run::NOT_STARTED, run::NOT_STARTED) } else { (2, 1) };
+    let result = match Arguments::try_parse() {
+        Ok(arguments) => dispatch(arguments.command),
+        Err(error) => error.print().map(|()| if error.use_stderr() { usage } else { 0 }).map_err(Into::into),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return BROKEN_PIPE;
+        }
+        terminal::complain(&format!("{error:#}"));
+        failure
+    }))
+}
+
+/// Returns the exit code.
+fn dispatch(command: Command) -> Result<u8> {
+    match command {
+        Command::Serve(arguments) => as_agent(serve::run(arguments)),
+        Command::Probe(arguments) => as_agent(probe::run(arguments)),
+        Command::Status(arguments) => as_client(status::run(arguments)),
+        Command::Run(arguments) => as_client(run::run(*arguments)),
+        Command::Ps(arguments) => as_client(ps::run(arguments)),
+        Command::Logs(arguments) => as_client(logs::run(arguments)),
+        Command::Stop(arguments) => as_client(stop::run(arguments)),
+        Command::Internal(role) => role.play().map(|()| 0),
+    }
+}
+
+fn as_agent(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    // Modes are set explicitly wherever they matter, but runsc and mkfs inherit this.
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    crate::crypto::provider().install_default().ok();
+    drive(tokio::runtime::Builder::new_multi_thread().worker_threads(2), command)
+}
+
+fn as_client(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    drive(&mut tokio::runtime::Builder::new_current_thread(), command)
+}
+
+fn drive(builder: &mut tokio::runtime::Builder, command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime = builder.enable_all().build()?;
+    let result = runtime.block_on(command);
+    // A thread that is stuck on a disk or a pipe must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,61 @@
+//! `holdfast probe`: a whole agent for a moment, with a state directory of its own inside the real
+//! one. It therefore tests the real filesystem, and can run beside a live agent.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::{
+    status,
+    terminal::{self, Interrupts},
+};
+use crate::{
+    config::Config,
+    host::{blocking, facts, files},
+    node::{self, Node},
+    report::status::Status,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the document of `status --json`
+    #[arg(long)]
+    json: bool,
+    /// The configuration file [default: /etc/holdfast/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<u8> {
+    let mut config = Config::load(arguments.config.as_deref())?;
+    node::require_root()?;
+    let interrupts = Interrupts::listen()?;
+    let made: Vec<PathBuf> =
+        config.state_dir.ancestors().take_while(|dir| !dir.exists()).map(Path::to_owned).collect();
+    config.state_dir.push(format!("probe-{}", facts::random_id()));
+    let own = config.state_dir.clone();
+
+    let result = probe(config, interrupts).await;
+    let removed = files::remove(&own);
+    made.iter().for_each(|dir| drop(std::fs::remove_dir(dir)));
+    let status = match result? {
+        Ok(status) => removed.map(|()| status)?,
+        Err(signal) => return Ok(128 + signal),
+    };
+    terminal::print(&if arguments.json {
+        serde_json::to_string_pretty(&status)?
+    } else {
+        status::screen(&status, false)
+    })?;
+    Ok(u8::from(!status.healthy))
+}
+
+/// The inner error is the signal that cut it short.
+async fn probe(config: Config, mut interrupts: Interrupts) -> Result<Result<Status, u8>> {
+    let node = blocking(move || Node::start(config)).await?;
+    let status = tokio::select! {
+        _ = node.ready() => Status::gather(&node, None).map(Ok),
+        signal = interrupts.next() => Ok(Err(signal)),
+    };
+    node.stop().await.and(status)
+}

@@ -1,0 +1,107 @@
+//! `holdfast ps`.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{
+    client::{Client, prompt_answer},
+    terminal,
+};
+use crate::{
+    input::text::{clip, printable},
+    wire::{
+        pb::run::{ListRunsRequest, Run, RunListFilter, RunStatus},
+        run::diagnostic_name,
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Include the sandboxes that have ended
+    #[arg(short, long)]
+    all: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+/// Its JSON is a promise: fields are added, never changed.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    id: String,
+    state: &'static str,
+    exit_code: Option<i32>,
+    diagnostic: Option<&'static str>,
+    message: String,
+    image: String,
+    command: Vec<String>,
+    created_at: String,
+    #[serde(skip)]
+    age_seconds: u64,
+}
+
+impl From<Run> for Row {
+    fn from(run: Run) -> Self {
+        let created = run.created_at.unwrap_or_default();
+        let (state, diagnostic) = match run.status() {
+            RunStatus::Running => ("ACTIVE", None),
+            RunStatus::Succeeded | RunStatus::Failed | RunStatus::Cancelled => {
+                ("STOPPED", diagnostic_name(&run))
+            }
+            _ => ("STARTING", None),
+        };
+        let given = run.config.map(|config| config.argv).filter(|argv| !argv.is_empty());
+        Self {
+            id: run.id,
+            state,
+            exit_code: run.exit_code,
+            diagnostic,
+            message: run.message,
+            image: run.environment_spec.and_then(|spec| spec.image).unwrap_or_default().r#ref,
+            command: given
+                .unwrap_or_else(|| run.resolved_environment_spec.unwrap_or_default().image_default_argv),
+            created_at: created.to_string(),
+            age_seconds: SystemTime::try_from(created)
+                .ok()
+                .and_then(|at| at.elapsed().ok())
+                .unwrap_or_default()
+                .as_secs(),
+        }
+    }
+}
+
+pub async fn run(arguments: Arguments) -> Result<u8> {
+    let mut runs = Client::connect().await?.runs();
+    let statuses =
+        if arguments.all { Vec::new() } else { vec![RunStatus::Starting.into(), RunStatus::Running.into()] };
+    let (mut filter, mut rows) = (RunListFilter { statuses, ..Default::default() }, Vec::<Row>::new());
+    loop {
+        let page = prompt_answer(runs.list_runs(ListRunsRequest { filter: Some(filter.clone()) })).await?;
+        rows.extend(page.runs.into_iter().map(Row::from));
+        if page.next_cursor.is_empty() {
+            break;
+        }
+        filter.cursor = page.next_cursor;
+    }
+    terminal::print(&if arguments.json { serde_json::to_string_pretty(&rows)? } else { table(&rows) })?;
+    Ok(0)
+}
+
+fn table(rows: &[Row]) -> String {
+    let heading = ["ID", "STATE", "EXIT", "DIAGNOSTIC", "AGE", "IMAGE", "COMMAND"].map(String::from);
+    let cells = rows.iter().map(|row| {
+        [
+            row.id.clone(),
+            row.state.into(),
+            row.exit_code.map_or_else(|| "-".into(), |code| code.to_string()),
+            row.diagnostic.unwrap_or("-").into(),
+            terminal::age(row.age_seconds),
+            clip(&printable(&row.image), 48),
+            clip(&printable(&row.command.join(" ")), 40),
+        ]
+    });
+    terminal::table(&[heading].into_iter().chain(cells).collect::<Vec<_>>())
+}

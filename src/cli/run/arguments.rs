@@ -1,0 +1,155 @@
+//! The flags of `holdfast run`, and the request that they come to.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::{
+    input::{
+        document::Node,
+        quantity::{parse_bytes, parse_cpu},
+    },
+    policy::{self, Policy},
+    sandbox::{Amounts, Request},
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "With no egress flag, egress is unrestricted. Exits with the workload's code, or with 125 if it was refused or could not start."
+)]
+pub struct Arguments {
+    /// Print the sandbox's id once it runs, and leave it running
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Set a variable; without =VALUE, pass on this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The working directory
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Run as this user of the image
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Replace the image's ENTRYPOINT
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Run only on a node that has this extension capability
+    #[arg(long, value_name = "NAME=VALUE")]
+    require: Vec<String>,
+
+    /// Hard memory limit, gVisor's own share included, such as 256Mi
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// Hard limit on what is written to the root, /tmp included [default: the node's, 256Mi]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    ephemeral_storage: Option<String>,
+    /// Hard CPU limit, such as 0.5 or 500m
+    #[arg(long, value_name = "CPUS", help_heading = "Limits", allow_hyphen_values = true)]
+    cpu: Option<String>,
+    /// Most processes and threads [default: the node's, 1024]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    pids_limit: Option<u32>,
+    /// Make the root read-only; /tmp is then 64 MiB of memory
+    #[arg(long, help_heading = "Limits")]
+    read_only: bool,
+
+    /// Allow HTTP and HTTPS to this name, or with *.NAME to the names below it
+    #[arg(long, value_name = "DOMAIN", help_heading = "Egress")]
+    allow_domain: Vec<String>,
+    /// Allow these addresses and ports
+    #[arg(long, value_name = "CIDR,tcp|udp,PORT[-PORT]", help_heading = "Egress")]
+    allow_cidr: Vec<String>,
+    /// Give the sandbox no network at all
+    #[arg(long, help_heading = "Egress")]
+    deny_all: bool,
+    /// Refuse lookups of this name, and allow all else
+    #[arg(long, value_name = "DOMAIN", help_heading = "Egress")]
+    deny_dns: Vec<String>,
+    /// Read the policy from a TOML or JSON file
+    #[arg(long, value_name = "FILE", help_heading = "Egress")]
+    policy: Option<PathBuf>,
+
+    /// A registry reference, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR
+    pub image: String,
+    /// Replaces the image's CMD
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+/// Parses each value of a flag, and blames the flag for a bad one.
+fn each<'a, T>(
+    flag: &str,
+    values: impl IntoIterator<Item = &'a String>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Vec<T>> {
+    values.into_iter().map(|value| parse(value).map_err(|cause| anyhow!("{flag}: {cause}"))).collect()
+}
+
+/// On the wire zero means "no limit", which is not what anyone who types it may rely on.
+fn limit(flag: &str, value: &Option<String>, parse: fn(&str) -> Result<u64, String>) -> Result<Option<u64>> {
+    let amount = each(flag, value, parse)?.pop();
+    ensure!(amount != Some(0), "{flag}: a limit cannot be zero; leave the flag out for the default");
+    Ok(amount)
+}
+
+impl Arguments {
+    pub fn request(&self) -> Result<Request> {
+        let variable = |text: &String| match text.split_once('=') {
+            Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+            None => std::env::var(text).map(|value| (text.clone(), value)).ok().with_context(|| {
+                format!("--env: {text} is not set here (sudo drops most variables); write {text}=VALUE")
+            }),
+        };
+        Ok(Request {
+            argv: self
+                .entrypoint
+                .iter()
+                .filter(|program| !program.is_empty())
+                .chain(&self.command)
+                .cloned()
+                .collect(),
+            keep_entrypoint: self.entrypoint.is_none(),
+            env: self.env.iter().map(variable).collect::<Result<_>>()?,
+            cwd: self.workdir.clone().unwrap_or_default(),
+            user: self.user.clone().unwrap_or_default(),
+            read_only: self.read_only,
+            requests: Amounts::default(),
+            limits: Amounts {
+                cpu_milli: limit("--cpu", &self.cpu, parse_cpu)?,
+                memory_bytes: limit("--memory", &self.memory, parse_bytes)?,
+                storage_bytes: limit("--ephemeral-storage", &self.ephemeral_storage, parse_bytes)?,
+            },
+            pids_limit: self.pids_limit,
+            policy: self.egress()?,
+            extensions: each("--require", &self.require, str::parse)?,
+        })
+    }
+
+    fn egress(&self) -> Result<Policy> {
+        let allows = !self.allow_domain.is_empty() || !self.allow_cidr.is_empty();
+        let kinds = [
+            (allows, if self.allow_domain.is_empty() { "--allow-cidr" } else { "--allow-domain" }),
+            (self.deny_all, "--deny-all"),
+            (!self.deny_dns.is_empty(), "--deny-dns"),
+            (self.policy.is_some(), "--policy"),
+        ];
+        let given: Vec<&str> = kinds.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect();
+        ensure!(
+            given.len() <= 1,
+            "{} cannot be combined: a sandbox has one kind of egress policy",
+            given.join(" and ")
+        );
+        let policy = match &self.policy {
+            Some(file) => return Ok(policy::file::read(&Node::load(file)?)?),
+            None if given.is_empty() => Ok(Policy::Unrestricted),
+            None if !self.deny_dns.is_empty() => {
+                Policy::dns_deny(each("--deny-dns", &self.deny_dns, str::parse)?)
+            }
+            None => Policy::strict(
+                each("--allow-domain", &self.allow_domain, str::parse)?,
+                each("--allow-cidr", &self.allow_cidr, str::parse)?,
+            ),
+        };
+        policy.map_err(|cause| anyhow!(cause))
+    }
+}

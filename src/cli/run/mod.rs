@@ -1,0 +1,146 @@
+//! `holdfast run`: an environment and a run, made through the same services as any client's.
+
+mod arguments;
+mod progress;
+
+use anyhow::{Context, Result, bail};
+pub use arguments::Arguments;
+
+use super::{
+    client::{Client, NoAgent, answer, explain, prompt_answer},
+    logs,
+    terminal::{self, Interrupts},
+};
+use crate::{
+    image::Reference,
+    sandbox::Request,
+    wire::{
+        execution,
+        pb::{
+            agent::{CheckAdmissionRequest, SignalSandboxRequest},
+            common::WorkloadDiagnosticCode,
+            environment::{
+                CreateEnvironmentRequest, DeleteEnvironmentRequest, EnvironmentImageSource, EnvironmentSpec,
+            },
+            run::{CancelRunRequest, CreateRunRequest, Run, RunStatus, WatchRunRequest},
+        },
+        run::diagnostic_name,
+    },
+};
+
+pub const NOT_STARTED: u8 = 125;
+
+pub async fn run(arguments: Arguments) -> Result<u8> {
+    let request = arguments.request()?;
+    let reference = Reference::anchor(&arguments.image, &std::env::current_dir().unwrap_or_default());
+    let client = Client::connect().await?;
+    let environment_id = prepare(&client, &request, reference).await?;
+
+    // From here on there is something to clean up, so a signal no longer just ends the process.
+    let mut interrupts = Interrupts::listen()?;
+    let (config, labels) = execution::encode(&request);
+    let create = CreateRunRequest {
+        environment_id: environment_id.clone(),
+        config: Some(config),
+        labels,
+        ..Default::default()
+    };
+    let created = answer(client.runs().create_run(create)).await;
+    // The run keeps its own copy, and the image stays in the cache.
+    client.environments().delete_environment(DeleteEnvironmentRequest { environment_id }).await.ok();
+    let id = created?.run.context("the agent returned no run")?.id;
+
+    let followed = tokio::select! {
+        followed = follow(&client, &id, arguments.detach) => followed,
+        never = pass_on(&client, &id, &mut interrupts) => match never {},
+    };
+    match followed {
+        Ok(run) if arguments.detach && (run.status() == RunStatus::Running || run.exit_code.is_some()) => {
+            terminal::print(&id).map(|()| 0)
+        }
+        Ok(run) => conclude(&run),
+        Err(error) if error.is::<NoAgent>() => {
+            bail!("{error}. The sandbox goes on; follow it with `holdfast logs -f {id}`")
+        }
+        // Nobody is reading any more.
+        Err(error) => cancel(&client, &id).await.and(Err(error)),
+    }
+}
+
+/// Returns the environment's id. A refusal comes before the image is fetched.
+async fn prepare(client: &Client, request: &Request, reference: String) -> Result<String> {
+    let (config, labels) = execution::encode(request);
+    answer(client.agent().check_admission(CheckAdmissionRequest {
+        config: Some(config),
+        rootfs_readonly: request.read_only,
+        labels,
+    }))
+    .await?;
+    let image = EnvironmentImageSource {
+        r#ref: reference.clone(),
+        rootfs_readonly: request.read_only,
+        ..Default::default()
+    };
+    let create = CreateEnvironmentRequest {
+        spec: Some(EnvironmentSpec { image: Some(image), ..Default::default() }),
+        ..Default::default()
+    };
+    let mut environments = client.environments();
+    let created = tokio::select! {
+        created = answer(environments.create_environment(create)) => created?,
+        never = progress::show(client, &reference) => match never {},
+    };
+    Ok(created.environment.context("the agent returned no environment")?.id)
+}
+
+/// Returns the run once it has ended or, when detaching, once it has started.
+async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
+    if !detach {
+        logs::copy_output(client, id, true).await?;
+    }
+    let mut versions =
+        prompt_answer(client.runs().watch_run(WatchRunRequest { run_id: id.into(), after_version: 0 }))
+            .await?;
+    loop {
+        let run = versions
+            .message()
+            .await
+            .map_err(explain)?
+            .and_then(|message| message.run)
+            .context("the agent lost track of the run")?;
+        if run.status() != RunStatus::Starting {
+            return Ok(run);
+        }
+    }
+}
+
+/// The first signal goes to the workload. If that cannot be done, or another comes, it is killed.
+async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> std::convert::Infallible {
+    let signal = interrupts.next().await;
+    if prompt_answer(
+        client.agent().signal_sandbox(SignalSandboxRequest { id: id.into(), signal: signal.into() }),
+    )
+    .await
+    .is_ok()
+    {
+        interrupts.next().await;
+    }
+    tokio::select! {
+        _ = cancel(client, id) => drop(interrupts.next().await),
+        _ = interrupts.next() => {}
+    }
+    // A third signal means that the agent or our own reader is stuck.
+    std::process::exit(128 + i32::from(signal))
+}
+
+async fn cancel(client: &Client, id: &str) -> Result<()> {
+    answer(client.runs().cancel_run(CancelRunRequest { run_id: id.into() })).await.map(drop)
+}
+
+fn conclude(run: &Run) -> Result<u8> {
+    let by_itself = run.exit_code.is_some() && run.diagnostic_code() == WorkloadDiagnosticCode::ProcessExited;
+    if let Some(name) = diagnostic_name(run).filter(|_| !by_itself) {
+        terminal::complain(&format!("{name}: sandbox {}: {}", run.id, run.message));
+    }
+    Ok(run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(NOT_STARTED))
+}

@@ -1,0 +1,215 @@
+//! The status as one screen. Pure.
+//!
+//! Failures come first. Each root cause is told once, with what follows from it beneath it and
+//! the mend last.
+
+use crate::{
+    cli::terminal::age,
+    input::{
+        quantity::{format_bytes, format_cpu},
+        text::printable,
+    },
+    report::status::{Capability, ControlPlane, Status},
+};
+
+const GREEN: &str = "32";
+const RED: &str = "31";
+const YELLOW: &str = "33";
+const BOLD: &str = "1";
+const DIM: &str = "2";
+/// The longest platform name, as a consequence.
+const NAME_WIDTH: usize = 39;
+const LABEL_WIDTH: usize = 15;
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub colour: bool,
+    /// Lines are wrapped only on a terminal.
+    pub width: Option<usize>,
+}
+
+struct Screen {
+    style: Style,
+    name_width: usize,
+    lines: Vec<String>,
+}
+
+pub fn render(status: &Status, live: bool, style: Style) -> String {
+    let longest = status.capabilities.iter().map(|one| one.name.chars().count()).max().unwrap_or(0);
+    let mut screen = Screen { style, name_width: longest.clamp(NAME_WIDTH, 48), lines: Vec::new() };
+    screen.headline(status, live);
+    screen.capabilities(&status.capabilities);
+    screen.lines.push(String::new());
+    screen.resources(status, live);
+    screen.lines.join("\n")
+}
+
+impl Screen {
+    fn paint(&self, code: &str, text: &str) -> String {
+        if self.style.colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.into() }
+    }
+
+    /// `label`, then `text` wrapped so that it stays clear of the label's column.
+    fn paragraph(&mut self, label: &str, code: &str, text: &str) {
+        let indent = label.chars().count();
+        let room = self.style.width.map_or(usize::MAX, |width| width.saturating_sub(indent).max(30));
+        let mut rows: Vec<String> = Vec::new();
+        for word in printable(text).split(' ') {
+            match rows.last_mut().filter(|row| row.chars().count() + 1 + word.chars().count() <= room) {
+                Some(row) => row.extend([" ", word]),
+                None => rows.push(word.into()),
+            }
+        }
+        let margins = [self.paint(code, label)].into_iter().chain(std::iter::repeat(" ".repeat(indent)));
+        self.lines.extend(margins.zip(rows).map(|(margin, row)| margin + &row));
+    }
+
+    fn field(&mut self, label: &str, text: &str) {
+        self.paragraph(&format!("{label:LABEL_WIDTH$}"), BOLD, text);
+    }
+
+    fn headline(&mut self, status: &Status, live: bool) {
+        let missing =
+            status.capabilities.iter().filter(|one| one.required && one.state != "AVAILABLE").count();
+        let (code, verdict) = match missing {
+            _ if !status.ready => (YELLOW, "warming up: it is still testing this machine".into()),
+            0 => (GREEN, "ready, with every required capability proven".into()),
+            1 => (RED, "ready, but 1 required capability is missing".into()),
+            _ => (RED, format!("ready, but {missing} required capabilities are missing")),
+        };
+        let uptime = if live { format!(", up {}", age(status.uptime_seconds)) } else { String::new() };
+        let node = self.paint(BOLD, &printable(&status.node_id));
+        self.lines.push(format!(
+            "{node} is {} (holdfast {}{uptime})",
+            self.paint(code, &verdict),
+            printable(&status.version)
+        ));
+    }
+
+    fn row(&mut self, capability: &Capability, branch: &str, detail: &str) {
+        let (code, mark) = match capability.state.as_str() {
+            "AVAILABLE" => (GREEN, '✓'),
+            _ if !capability.required => (DIM, '-'),
+            "UNAVAILABLE" => (RED, '✗'),
+            _ => (YELLOW, '?'),
+        };
+        let name = format!("{:1$}", format!("{branch}{}", printable(&capability.name)), self.name_width);
+        let lead = format!(
+            "{} {name} {}",
+            self.paint(code, &mark.to_string()),
+            self.paint(code, &format!("{:11}", printable(&capability.state)))
+        );
+        let room =
+            self.style.width.map_or(usize::MAX, |width| width.saturating_sub(name.chars().count() + 21));
+        // What was seen of a working capability is the first thing to go on a narrow terminal.
+        let detail =
+            Some(printable(detail)).filter(|detail| !detail.is_empty() && detail.chars().count() <= room);
+        let detail = detail.map(|detail| format!("  {}", self.paint(DIM, &detail))).unwrap_or_default();
+        self.lines.push(format!("{lead} {:>4}{detail}", age(capability.age_seconds)));
+    }
+
+    fn capabilities(&mut self, all: &[Capability]) {
+        let (disabled, active): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.reason_code == "DISABLED");
+        let (available, failing): (Vec<_>, Vec<_>) =
+            active.into_iter().partition(|one| one.state == "AVAILABLE");
+        let mut roots: Vec<&Capability> = failing.iter().copied().filter(|one| one.cause.is_none()).collect();
+        roots.sort_by_key(|root| !root.required);
+        while let Some(&first) = roots.first() {
+            // One missing runsc fails four self-tests in the same words.
+            let alike: Vec<_> =
+                roots.extract_if(.., |root| (&root.seen, &root.mend) == (&first.seen, &first.mend)).collect();
+            self.lines.push(String::new());
+            for root in alike {
+                self.row(root, "", &root.reason_code);
+                failing
+                    .iter()
+                    .filter(|one| one.cause.as_ref() == Some(&root.name))
+                    .for_each(|one| self.row(one, "└ ", ""));
+            }
+            self.paragraph("  Cause: ", BOLD, &first.seen);
+            first.mend.iter().for_each(|mend| self.paragraph("  Mend:  ", BOLD, mend));
+        }
+        self.lines.push(String::new());
+        available.into_iter().chain(disabled).for_each(|one| self.row(one, "", &one.seen));
+    }
+
+    fn resources(&mut self, status: &Status, live: bool) {
+        let runsc = status.runsc.as_ref().map_or_else(
+            || "none that can be used".into(),
+            |runsc| {
+                let workaround = if runsc.namespace_workaround {
+                    "; its faulty namespace check is worked around"
+                } else {
+                    ""
+                };
+                format!("{} at {} ({:.19}){workaround}", runsc.version, runsc.path, runsc.binary_digest)
+            },
+        );
+        self.field("runsc", &runsc);
+        let (used, all) = (status.capacity.committed, status.capacity.allocatable);
+        let share = |used: u64, all: u64| format!("{} of {}", format_bytes(used), format_bytes(all));
+        let capacity = format!(
+            "memory {}, storage {} ({} free), CPU {} of {}",
+            share(used.memory_bytes, all.memory_bytes),
+            share(used.ephemeral_storage_bytes, all.ephemeral_storage_bytes),
+            format_bytes(status.capacity.free_disk_bytes),
+            format_cpu(used.cpu_milli),
+            format_cpu(all.cpu_milli)
+        );
+        self.field("Committed", &capacity);
+        if live {
+            let (count, slots) = (&status.sandboxes, status.capacity.slots);
+            self.field(
+                "Sandboxes",
+                &format!(
+                    "{} active, {} starting, {} ended; {slots} slots",
+                    count.active, count.starting, count.stopped
+                ),
+            );
+            self.field(
+                "Control plane",
+                &status.control_plane.as_ref().map_or_else(|| "none; this node is stand-alone".into(), link),
+            );
+        }
+        status
+            .warnings
+            .iter()
+            .for_each(|warning| self.paragraph(&format!("{:LABEL_WIDTH$}", "Warning"), YELLOW, warning));
+    }
+}
+
+fn link(link: &ControlPlane) -> String {
+    let last = link.last_report_age_seconds.map_or_else(
+        || "no report delivered yet".into(),
+        |seconds| format!("last report {} ago", age(seconds)),
+    );
+    match &link.error {
+        Some(error) => format!(
+            "{} is DOWN ({last}): {error}. Local work goes on; check the endpoint and the certificates",
+            link.endpoint
+        ),
+        None => format!("{}, {last}", link.endpoint),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status() -> Status {
+        serde_json::from_str(include_str!("../../../tests/golden/status.json")).unwrap()
+    }
+
+    #[test]
+    fn the_screen_is_as_reviewed() {
+        let screen = render(&status(), true, Style { colour: false, width: Some(100) });
+        assert_eq!(screen + "\n", include_str!("../../../tests/golden/status.txt"));
+    }
+
+    #[test]
+    fn text_from_outside_cannot_drive_the_terminal() {
+        let mut status = status();
+        status.capabilities.iter_mut().for_each(|capability| capability.seen = "\x1b[2J".into());
+        assert!(!render(&status, true, Style { colour: false, width: None }).contains('\x1b'));
+    }
+}

@@ -1,0 +1,106 @@
+//! The table of keys, which serves the file, the variables and the suggestions alike.
+
+use std::collections::BTreeMap;
+
+use super::{Config, MIN_STORAGE_LIMIT, values as v};
+use crate::{
+    capability::Extension,
+    input::{
+        document::{InputError, Node},
+        quantity::MIB,
+    },
+};
+
+type Setter = fn(&mut Config, &Node) -> Result<(), InputError>;
+
+/// `"key" => field.path = how(parser)`, where `how` is a reading method of [`Node`].
+macro_rules! keys {
+    ($($key:literal => $($field:ident).+ = $how:ident($parse:expr),)*) => {
+        &[$(($key, |config, node| {
+            config.$($field).+ = keys!(@value node $how $parse);
+            Ok(())
+        })),*]
+    };
+    (@value $node:ident read $parse:expr) => { $node.read($parse)? };
+    (@value $node:ident $how:ident $parse:expr) => { $node.$how($parse)?.into_iter().collect() };
+}
+
+pub const KEYS: &[(&str, Setter)] = keys! {
+    "node_id" => node_id = read(v::node_id),
+    "state_dir" => state_dir = read(v::state_dir),
+    "socket" => socket = read(v::socket),
+    "runsc" => runsc = read(v::program),
+    "runsc_platform" => runsc_platform = read(v::optional(v::word)),
+    "cgroup" => cgroup = read(v::optional(v::cgroup)),
+    "kvm_device" => kvm_device = read(v::path),
+    "log_level" => log_level = read(v::log_level),
+    "required_capabilities" => required_capabilities = read_list(str::parse::<crate::capability::Key>),
+    "extension_domain" => nested_virtualization = read(v::nested_virtualization),
+    "extensions" => extensions = read_pairs(Extension::new),
+    "labels" => labels = read_pairs(v::label),
+    "capacity.memory_reserve" => capacity.memory_reserve = read(v::size(256 * MIB)),
+    "capacity.storage_reserve" => capacity.storage_reserve = read(v::size(0)),
+    "capacity.max_sandboxes" => capacity.max_sandboxes = read(v::number(1..=1000)),
+    "sandbox.default_memory_request" => sandbox.default_memory_request = read(v::size(MIB)),
+    "sandbox.default_ephemeral_storage" => sandbox.default_ephemeral_storage = read(v::size(MIN_STORAGE_LIMIT)),
+    "sandbox.default_pids_limit" => sandbox.default_pids_limit = read(v::number(8..=65_536)),
+    "sandbox.max_output" => sandbox.max_output = read(v::size(MIB)),
+    "retention.time" => retention.time = read(v::duration),
+    "retention.size" => retention.size = read(v::size(MIB)),
+    "images.max_unpacked_size" => images.max_unpacked_size = read(v::size(MIB)),
+    "images.max_entries" => images.max_entries = read(v::number(1..=1_000_000_000)),
+    "images.insecure_registries" => images.insecure_registries = read_list(v::word),
+    "network.sandbox_cidr" => network.sandbox_cidr = read(v::subnet),
+    "network.internal_cidr" => network.internal_cidr = read(v::subnet),
+    "network.upstream_dns" => network.upstream_dns = read_list(v::resolver),
+    "network.allow_private_addresses" => network.allow_private_addresses = read(v::flag),
+    "network.expose_test_target" => network.expose_test_target = read(v::flag),
+    "network.max_connections" => network.max_connections = read(v::number(8..=65_536)),
+    "network.max_dns_queries_per_second" => network.max_dns_queries_per_second = read(v::number(20..=1_000_000)),
+    "network.egressd_uid" => network.egressd_uid = read(v::number(1..=2_147_483_647)),
+    "control_plane.endpoint" => control_plane.endpoint = read(v::optional(str::parse)),
+    "control_plane.ca_file" => control_plane.ca_file = read(v::optional(v::path)),
+    "control_plane.cert_file" => control_plane.cert_file = read(v::optional(v::path)),
+    "control_plane.key_file" => control_plane.key_file = read(v::optional(v::path)),
+    "control_plane.server_name" => control_plane.server_name = read(v::optional(v::word)),
+};
+
+/// Applies the file and then the variables, and returns where each given key was last set.
+pub fn apply(
+    config: &mut Config,
+    file: Option<&Node>,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<BTreeMap<&'static str, Node>, InputError> {
+    let mut given = Vec::new();
+    if let Some(root) = file {
+        collect(root, "", &mut given)?;
+    }
+    for entry in KEYS {
+        let name = format!("HOLDFAST_{}", entry.0.replace('.', "_").to_uppercase());
+        // Launchers often export a variable that has no value; that must not undo the file.
+        if let Some(text) = variable(&name).filter(|text| !text.trim().is_empty()) {
+            given.push((entry, Node::from_variable(&name, &text)));
+        }
+    }
+    given.into_iter().map(|((key, set), node)| set(config, &node).map(|()| (*key, node))).collect()
+}
+
+fn collect(
+    table: &Node,
+    prefix: &str,
+    given: &mut Vec<(&'static (&'static str, Setter), Node)>,
+) -> Result<(), InputError> {
+    let sections = KEYS.iter().filter_map(|(key, _)| key.split_once('.')).map(|(section, _)| section);
+    for (name, node) in table.entries()? {
+        let path = format!("{prefix}{name}");
+        if let Some(entry) = KEYS.iter().find(|(key, _)| *key == path) {
+            given.push((entry, node.clone()));
+        } else if sections.clone().any(|section| section == path) {
+            collect(node, &format!("{path}."), given)?;
+        } else {
+            let known: Vec<&str> = KEYS.iter().map(|(key, _)| *key).chain(sections).collect();
+            return Err(node.unknown_key(&path, &known));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,289 @@
+//! The agent's settings: defaults, then a file, then `HOLDFAST_…` variables.
+
+mod keys;
+mod values;
+
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use ipnet::Ipv4Net;
+pub use values::Endpoint;
+
+use crate::{
+    capability::{Extension, Key, MAX_EXTENSIONS, Platform},
+    input::{
+        document::{InputError, Node},
+        quantity::{GIB, MIB},
+    },
+};
+
+pub const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
+pub const DEFAULT_SOCKET: &str = "/run/holdfast/agent.sock";
+
+/// Below this, gVisor itself takes most of the limit.
+pub const MIN_MEMORY_LIMIT: u64 = 64 * MIB;
+/// Below this, ext4's own tables take more than 15% of the limit.
+pub const MIN_STORAGE_LIMIT: u64 = 4 * MIB;
+
+/// docs/configuration.md describes each field under its key's name.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Config {
+    /// Empty until the host's name is filled in.
+    pub node_id: String,
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    pub runsc: PathBuf,
+    pub runsc_platform: Option<String>,
+    pub cgroup: Option<PathBuf>,
+    pub kvm_device: PathBuf,
+    pub log_level: tracing::Level,
+    pub required_capabilities: Vec<Key>,
+    pub nested_virtualization: Extension,
+    pub extensions: Vec<Extension>,
+    pub labels: BTreeMap<String, String>,
+    pub capacity: Capacity,
+    pub sandbox: Sandbox,
+    pub retention: Retention,
+    pub images: Images,
+    pub network: Network,
+    pub control_plane: ControlPlane,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Capacity {
+    pub memory_reserve: u64,
+    pub storage_reserve: u64,
+    pub max_sandboxes: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sandbox {
+    pub default_memory_request: u64,
+    pub default_ephemeral_storage: u64,
+    pub default_pids_limit: u32,
+    pub max_output: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Retention {
+    pub time: Duration,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Images {
+    pub max_unpacked_size: u64,
+    pub max_entries: u64,
+    pub insecure_registries: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Network {
+    pub sandbox_cidr: Ipv4Net,
+    pub internal_cidr: Ipv4Net,
+    pub upstream_dns: Vec<SocketAddr>,
+    pub allow_private_addresses: bool,
+    pub expose_test_target: bool,
+    pub max_connections: usize,
+    pub max_dns_queries_per_second: u32,
+    pub egressd_uid: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ControlPlane {
+    pub endpoint: Option<Endpoint>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub server_name: Option<String>,
+}
+
+impl Config {
+    /// Reads `file`, or the default file if there is one, and then the process's environment.
+    pub fn load(file: Option<&Path>) -> Result<Self, InputError> {
+        let default = Path::new(DEFAULT_FILE);
+        let file = file.or_else(|| default.symlink_metadata().is_ok().then_some(default));
+        let root = file.map(Node::load).transpose()?;
+        Self::build(root.as_ref(), |name| {
+            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+        })
+    }
+
+    fn build(file: Option<&Node>, variable: impl Fn(&str) -> Option<String>) -> Result<Self, InputError> {
+        let mut config =
+            Self::defaults().map_err(|cause| InputError { place: "the defaults".into(), cause })?;
+        let given = keys::apply(&mut config, file, variable)?;
+        config.check().map_err(|(key, cause)| match given.get(key) {
+            Some(node) => node.error(cause),
+            None => InputError { place: key.into(), cause },
+        })?;
+        Ok(config)
+    }
+
+    fn defaults() -> Result<Self, String> {
+        let required = Platform::ALL.into_iter().filter(|platform| *platform != Platform::NetworkBpfnet);
+        Ok(Self {
+            node_id: String::new(),
+            state_dir: "/var/lib/holdfast".into(),
+            socket: DEFAULT_SOCKET.into(),
+            runsc: "runsc".into(),
+            runsc_platform: None,
+            cgroup: None,
+            kvm_device: "/dev/kvm".into(),
+            log_level: tracing::Level::INFO,
+            required_capabilities: required.map(Key::from).collect(),
+            nested_virtualization: values::nested_virtualization("holdfast.example")?,
+            extensions: Vec::new(),
+            labels: BTreeMap::new(),
+            capacity: Capacity { memory_reserve: 512 * MIB, storage_reserve: GIB, max_sandboxes: 256 },
+            sandbox: Sandbox {
+                default_memory_request: 256 * MIB,
+                default_ephemeral_storage: 256 * MIB,
+                default_pids_limit: 1024,
+                max_output: 64 * MIB,
+            },
+            retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
+            images: Images {
+                max_unpacked_size: 32 * GIB,
+                max_entries: 4_000_000,
+                insecure_registries: Vec::new(),
+            },
+            network: Network {
+                sandbox_cidr: Ipv4Net::new_assert(Ipv4Addr::new(10, 231, 0, 0), 22),
+                internal_cidr: Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 24),
+                upstream_dns: Vec::new(),
+                allow_private_addresses: false,
+                expose_test_target: false,
+                max_connections: 4096,
+                max_dns_queries_per_second: 2000,
+                egressd_uid: 60_900,
+            },
+            control_plane: ControlPlane::default(),
+        })
+    }
+
+    /// Rules that span keys. An error names the key to blame.
+    fn check(&self) -> Result<(), (&'static str, String)> {
+        let Network { sandbox_cidr, internal_cidr, .. } = &self.network;
+        if sandbox_cidr.contains(internal_cidr) || internal_cidr.contains(sandbox_cidr) {
+            return Err((
+                "network.sandbox_cidr",
+                format!("{sandbox_cidr} overlaps network.internal_cidr, {internal_cidr}"),
+            ));
+        }
+
+        let mut names: Vec<&str> = self.all_extensions().map(Extension::name).collect();
+        if names.len() > MAX_EXTENSIONS {
+            return Err(("extensions", format!("at most {} extensions can be set", MAX_EXTENSIONS - 1)));
+        }
+        names.sort_unstable();
+        if let Some([name, _]) = names.array_windows().find(|[a, b]| a == b) {
+            return Err((
+                "extensions",
+                format!("{name} is given twice, or is one that the agent probes itself"),
+            ));
+        }
+        let unknown = |key: &&Key| matches!(key, Key::Extension(wanted) if !self.all_extensions().any(|own| own == wanted));
+        if let Some(key) = self.required_capabilities.iter().find(unknown) {
+            return Err(("required_capabilities", format!("{key} is not among this node's extensions")));
+        }
+
+        let link = &self.control_plane;
+        let files =
+            [("ca_file", &link.ca_file), ("cert_file", &link.cert_file), ("key_file", &link.key_file)];
+        let missing: Vec<&str> =
+            files.iter().filter(|(_, file)| file.is_none()).map(|(key, _)| *key).collect();
+        if link.endpoint.as_ref().is_some_and(|endpoint| endpoint.tls) && !missing.is_empty() {
+            let cause =
+                format!("https uses mutual TLS, so also set {} under [control_plane]", missing.join(", "));
+            return Err(("control_plane.endpoint", cause));
+        }
+        Ok(())
+    }
+
+    pub fn all_extensions(&self) -> impl Iterator<Item = &Extension> {
+        self.extensions.iter().chain([&self.nested_virtualization])
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub fn parse(text: &str) -> Result<Config, String> {
+        Node::parse("c.toml", text)
+            .and_then(|root| Config::build(Some(&root), |_| None))
+            .map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn an_untidy_file_reads_like_a_tidy_one() {
+        let tidy = "node_id = 'n1'\nrequired_capabilities = ['NETWORK_BRIDGE']\n[capacity]\nmemory_reserve = '512Mi'\n\
+                    [network]\nupstream_dns = ['198.51.100.53']\nexpose_test_target = true\n\
+                    [control_plane]\nendpoint = 'http://localhost:24000'\n";
+        let untidy = "\u{feff}node_id = ' N1 '\r\nrequired_capabilities = [' network_bridge']\r\n[capacity]\r\n\
+                      memory_reserve = '0.5 GIB'\r\n[network]\r\nupstream_dns = '198.51.100.53:53 '\r\n\
+                      expose_test_target = 'TRUE'\r\n[control_plane]\r\nendpoint = ' HTTP://LocalHost:24000/'\r\n";
+        assert_eq!(parse(untidy).unwrap(), parse(tidy).unwrap());
+    }
+
+    #[test]
+    fn variables_win_over_the_file() {
+        let root = Node::parse("c", "node_id = 'file'").unwrap();
+        let config = Config::build(Some(&root), |name| match name {
+            "HOLDFAST_NODE_ID" => Some("env".into()),
+            "HOLDFAST_NETWORK_UPSTREAM_DNS" => Some("192.0.2.1, [2001:db8::1]:5353".into()),
+            "HOLDFAST_EXTENSIONS" => Some("example.com/a=1,example.com/b=2".into()),
+            _ => None,
+        });
+        let config = config.unwrap();
+        assert_eq!(
+            (config.node_id.as_str(), config.network.upstream_dns.len(), config.extensions.len()),
+            ("env", 2, 2)
+        );
+    }
+
+    #[test]
+    fn errors_name_the_place_and_the_cause() {
+        for (text, start) in [
+            ("\nstate_dri = '/x'", "c.toml:2: unknown key \"state_dri\"; did you mean \"state_dir\"?"),
+            ("[netwrok]\nsandbox_cidr = 'x'", "c.toml:1: unknown key \"netwrok\"; did you mean \"network\"?"),
+            (
+                "endpoint = 'x'",
+                "c.toml:1: unknown key \"endpoint\"; did you mean \"control_plane.endpoint\"?",
+            ),
+            ("state_dir = 'here'", "c.toml:1: state_dir: \"here\" must be an absolute path"),
+            (
+                "[network]\nsandbox_cidr = '198.18.0.0/16'",
+                "c.toml:2: network.sandbox_cidr: 198.18.0.0/16 overlaps",
+            ),
+            (
+                "[control_plane]\nendpoint = 'http://example.com:1'",
+                "c.toml:2: control_plane.endpoint: http:// is",
+            ),
+            (
+                "[control_plane]\nendpoint = 'https://example.com'",
+                "c.toml:2: control_plane.endpoint: https uses mutual",
+            ),
+            (
+                "[extensions]\n'holdfast.example/nested-virtualization' = true",
+                "c.toml:1: extensions: holdfast.example/",
+            ),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.starts_with(start), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_key() {
+        let manual = include_str!("../../docs/configuration.md");
+        for (key, _) in keys::KEYS {
+            assert!(manual.contains(&format!("| `{key}` |")), "{key}");
+        }
+    }
+}

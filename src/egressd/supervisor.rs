@@ -1,0 +1,164 @@
+//! The agent's side: starts egressd, and keeps it in step with the network.
+
+use std::{
+    fs::File,
+    net::{Ipv4Addr, TcpListener, UdpSocket},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
+    process::Stdio,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+
+use super::control::{Request, Settings, Standing, VERSION};
+use crate::{
+    config,
+    host::{
+        cgroup::Group,
+        channel, facts, files,
+        layout::Layout,
+        lock,
+        network::{Network, Port, Wiring, plan},
+        process, tool,
+    },
+};
+
+/// An egressd that takes longer than this to answer is replaced.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Supervisor {
+    dir: PathBuf,
+    network: Arc<Network>,
+    config: config::Network,
+    cgroup: Option<Group>,
+    /// What the running egressd was last told; `None` if it may know nothing. Held across each
+    /// exchange, so that a restart misses no sandbox.
+    told: Mutex<Option<Settings>>,
+}
+
+impl Supervisor {
+    pub fn new(
+        layout: &Layout,
+        network: Arc<Network>,
+        config: config::Network,
+        cgroup: Option<Group>,
+    ) -> Self {
+        Self { dir: layout.network(), network, config, cgroup, told: Mutex::new(None) }
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.dir.join("egressd.sock")
+    }
+
+    fn log(&self) -> PathBuf {
+        self.dir.join("egressd.log")
+    }
+
+    fn call(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Standing> {
+        channel::call(&self.socket(), VERSION, request, fds, PATIENCE)
+            .map(|(standing, _)| standing)
+            .with_context(|| match tool::one_line(&files::read(&self.log()).unwrap_or_default()).as_str() {
+                "" => "egressd".to_owned(),
+                complaint => format!("egressd (which logged: {complaint})"),
+            })
+    }
+
+    /// Makes sure that egressd runs, and knows every sandbox and the host's present resolvers.
+    pub fn ensure(&self) -> Result<()> {
+        let wiring = self.network.wiring()?;
+        let mut told = lock(&self.told);
+        let wanted = Standing { gateway: Some(wiring.gateway.id()?), uid: self.config.egressd_uid };
+        let fresh = self.call(&Request::Ping, &[]).ok() != Some(wanted);
+        if fresh {
+            if told.take().is_some() {
+                tracing::warn!("egressd stopped answering; starting another");
+            }
+            self.spawn()?;
+        }
+
+        let settings = self.settings(&wiring);
+        let previous = told.take();
+        if previous.as_ref() != Some(&settings) {
+            self.call(&Request::Configure(settings.clone()), &[])?;
+        }
+        if previous.is_none() {
+            let ports = self.network.ports();
+            self.call(&Request::Keep { serials: ports.iter().map(|port| port.serial).collect() }, &[])?;
+            ports.into_iter().try_for_each(|port| self.call(&Request::Add(port), &[]).map(drop))?;
+        }
+        if fresh {
+            let sockets = wiring.gateway.enter(listeners).context("cannot listen in the gateway")?;
+            self.call(
+                &Request::Listen { gateway: wiring.gateway.id()? },
+                &sockets.each_ref().map(AsFd::as_fd),
+            )?;
+        }
+        *told = Some(settings);
+        Ok(())
+    }
+
+    fn settings(&self, wiring: &Wiring) -> Settings {
+        let config = &self.config;
+        Settings {
+            upstream_dns: if config.upstream_dns.is_empty() {
+                facts::resolvers()
+            } else {
+                config.upstream_dns.clone()
+            },
+            target: wiring.target_address,
+            node_addresses: self.network.node_addresses(),
+            internal_ranges: vec![config.sandbox_cidr, config.internal_cidr],
+            allow_private_addresses: config.allow_private_addresses,
+            max_connections: config.max_connections,
+            max_queries_per_second: config.max_dns_queries_per_second,
+        }
+    }
+
+    fn spawn(&self) -> Result<()> {
+        self.stop()?;
+        let mut command = process::own_command("egressd");
+        command.arg(self.socket()).arg(self.config.egressd_uid.to_string());
+        command
+            .stdin(channel::listen(&self.socket())?)
+            .stdout(Stdio::null())
+            .stderr(File::create(self.log())?);
+        process::spawn_daemon(command, self.cgroup.as_ref().filter(|group| group.exists())).context("egressd")
+    }
+
+    pub fn add(&self, port: &Port) -> Result<()> {
+        let add = || {
+            let _in_step = lock(&self.told);
+            self.call(&Request::Add(port.clone()), &[]).map(drop)
+        };
+        add().or_else(|_| self.ensure().and_then(|()| add()))
+    }
+
+    /// Closes the sandbox's connections and forgets its DNS answers.
+    pub fn remove(&self, port: &Port) {
+        let mut told = lock(&self.told);
+        if self.call(&Request::Remove { serial: port.serial }, &[]).is_err() {
+            *told = None;
+        }
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        let socket = self.socket();
+        process::kill_strays(
+            |arguments| matches!(arguments, [_, role, path, ..] if role == "egressd" && socket == *path),
+        )?;
+        files::remove(&socket)?;
+        files::remove(&self.log())
+    }
+}
+
+fn listeners() -> Result<[OwnedFd; 4]> {
+    let tcp = |port: u16| -> Result<OwnedFd> {
+        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
+        rustix::net::listen(&listener, 4096)?;
+        Ok(listener.into())
+    };
+    let udp = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, plan::DNS_PORT))?;
+    Ok([udp.into(), tcp(plan::DNS_PORT)?, tcp(plan::HTTP_PORT)?, tcp(plan::TLS_PORT)?])
+}

@@ -1,0 +1,139 @@
+//! Links, addresses and routes in one namespace. Each call may be repeated harmlessly.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::TryStreamExt;
+use ipnet::Ipv4Net;
+use nix::errno::Errno;
+use rtnetlink::{
+    Error, Handle, LinkBridge, LinkBridgePort, LinkUnspec, LinkVeth, RouteMessageBuilder,
+    packet_route::{
+        link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
+        rule::RuleAction,
+    },
+};
+
+use super::Netns;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Netlink(Handle);
+
+fn errno(error: &Error) -> Option<Errno> {
+    match error {
+        Error::NetlinkError(message) => Some(Errno::from_raw(-message.raw_code())),
+        _ => None,
+    }
+}
+
+/// Waits for a request. `None` means that it failed with `tolerated`.
+fn finish<T>(request: impl Future<Output = Result<T, Error>>, tolerated: Errno) -> Result<Option<T>> {
+    let runtime = tokio::runtime::Handle::current();
+    match runtime.block_on(tokio::time::timeout(PATIENCE, request)).context("netlink did not answer")? {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => match errno(&error) {
+            Some(errno) if errno == tolerated => Ok(None),
+            Some(errno) => Err(anyhow!(errno.desc())),
+            None => Err(error.into()),
+        },
+    }
+}
+
+fn change(what: std::fmt::Arguments<'_>, request: impl Future<Output = Result<(), Error>>) -> Result<()> {
+    finish(request, Errno::EEXIST).map(drop).with_context(|| format!("cannot {what}"))
+}
+
+impl Netlink {
+    /// For the calling thread's namespace.
+    pub fn here() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+        tokio::spawn(connection);
+        Ok(Self(handle))
+    }
+
+    pub fn inside(namespace: &Netns) -> Result<Self> {
+        namespace.enter(Self::here)
+    }
+
+    fn link(&self, name: &str) -> Result<Option<LinkMessage>> {
+        let mut links = std::pin::pin!(self.0.link().get().match_name(name).execute());
+        Ok(finish(links.try_next(), Errno::ENODEV)
+            .with_context(|| format!("cannot look up the link {name}"))?
+            .flatten())
+    }
+
+    fn index(&self, name: &str) -> Result<u32> {
+        Ok(self.link(name)?.with_context(|| format!("the link {name} is missing"))?.header.index)
+    }
+
+    pub fn mtu(&self, name: &str) -> Option<u32> {
+        self.link(name).ok()??.attributes.into_iter().find_map(|attribute| match attribute {
+            LinkAttribute::Mtu(mtu) => Some(mtu),
+            _ => None,
+        })
+    }
+
+    /// The address is fixed because a bridge would otherwise change it as ports come and go.
+    pub fn add_bridge(&self, name: &str, mac: [u8; 6]) -> Result<()> {
+        let request = self.0.link().add(LinkBridge::new(name).address(mac.into()).build());
+        change(format_args!("create the bridge {name}"), request.execute())
+    }
+
+    /// A pair of links, both down: `name` here, and `eth0` with `far_mac` in `far`.
+    pub fn add_veth(&self, name: &str, far: &Netns, far_mac: [u8; 6], mtu: u32) -> Result<()> {
+        let peer =
+            LinkUnspec::new_with_name(super::FAR_END).setns_by_fd(far.fd()).address(far_mac.into()).mtu(mtu);
+        let pair = LinkVeth::new(name, super::FAR_END)
+            .mtu(mtu)
+            .set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
+        change(format_args!("create the veth {name}"), self.0.link().add(pair.build()).execute())
+    }
+
+    /// An isolated port reaches the bridge itself and no other port.
+    pub fn plug_isolated(&self, name: &str, bridge: &str) -> Result<()> {
+        let (index, links) = (self.index(name)?, self.0.link());
+        let plugged = LinkUnspec::new_with_index(index).controller(self.index(bridge)?).build();
+        change(format_args!("add {name} to the bridge"), links.set(plugged).execute())?;
+        change(
+            format_args!("isolate {name}"),
+            links.set_port(LinkBridgePort::new(index).isolated(true).build()).execute(),
+        )
+    }
+
+    pub fn set_up(&self, name: &str) -> Result<()> {
+        change(
+            format_args!("bring {name} up"),
+            self.0.link().set(LinkUnspec::new_with_name(name).up().build()).execute(),
+        )
+    }
+
+    /// Gives a link its address and brings it up.
+    pub fn configure(&self, name: &str, address: Ipv4Net) -> Result<()> {
+        let request = self.0.address().add(self.index(name)?, address.addr().into(), address.prefix_len());
+        change(format_args!("give {name} the address {address}"), request.execute())?;
+        self.set_up(name)
+    }
+
+    pub fn add_default_route(&self, via: Ipv4Addr) -> Result<()> {
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(via).build();
+        change(format_args!("add a default route via {via}"), self.0.route().add(route).execute())
+    }
+
+    /// Of the packets that arrive on `link`, only those with `mark` are routed onward.
+    pub fn route_only_marked(&self, link: &str, mark: u32) -> Result<()> {
+        let rule = |priority| self.0.rule().add().v4().input_interface(link).priority(priority);
+        change(format_args!("add a routing rule"), rule(200).action(RuleAction::Prohibit).execute())?;
+        change(
+            format_args!("add a routing rule"),
+            rule(100).fw_mark(mark).action(RuleAction::ToTable).execute(),
+        )
+    }
+
+    /// Deleting either end of a veth deletes both.
+    pub fn delete(&self, name: &str) -> Result<()> {
+        let Some(link) = self.link(name)? else { return Ok(()) };
+        let deleted = finish(self.0.link().del(link.header.index).execute(), Errno::ENODEV);
+        deleted.map(drop).with_context(|| format!("cannot delete the link {name}"))
+    }
+}

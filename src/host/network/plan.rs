@@ -1,0 +1,113 @@
+//! Names and addresses. Pure.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Policy;
+
+/// Where egressd listens in the gateway.
+pub const DNS_PORT: u16 = 53;
+pub const HTTP_PORT: u16 = 15_080;
+pub const TLS_PORT: u16 = 15_443;
+
+/// One sandbox's place on the bridge.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    /// Random and never zero. It marks the sandbox's connections, so that the next holder of
+    /// the address inherits none.
+    pub serial: u32,
+    pub address: Ipv4Addr,
+    pub policy: Policy,
+    /// Whether the test target counts as an outside host for it, and not as part of the node.
+    pub sees_target: bool,
+}
+
+impl Port {
+    /// Of its link and of its chain.
+    pub fn name(&self) -> String {
+        format!("p{:08x}", self.serial)
+    }
+}
+
+/// Locally administered and tied to the address, so that no ARP cache is ever wrong after a reuse.
+pub fn mac_for(address: Ipv4Addr) -> [u8; 6] {
+    let [a, b, c, d] = address.octets();
+    [0x02, 0x68, a, b, c, d]
+}
+
+pub fn nth(net: Ipv4Net, n: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(net.network().to_bits() + n)
+}
+
+/// One agent's /28 of the internal range: a /30 to the gateway and a /30 to the test target.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Block(Ipv4Net);
+
+impl Block {
+    /// The block that `ours` lies in, or else the first in which the host has no address.
+    pub fn choose(range: Ipv4Net, ours: Option<Ipv4Addr>, taken: &[Ipv4Addr]) -> Option<Self> {
+        let blocks = range.subnets(28).ok()?;
+        let kept = ours.and_then(|ours| blocks.into_iter().find(|block| block.contains(&ours)));
+        kept.or_else(|| blocks.into_iter().find(|block| !taken.iter().any(|address| block.contains(address))))
+            .map(Self)
+    }
+
+    fn end(self, n: u32) -> Ipv4Net {
+        Ipv4Net::new_assert(nth(self.0, n), 30)
+    }
+
+    /// The host's end and the gateway's.
+    pub fn transit(self) -> (Ipv4Net, Ipv4Net) {
+        (self.end(1), self.end(2))
+    }
+
+    /// The host's end and the target's.
+    pub fn target(self) -> (Ipv4Net, Ipv4Net) {
+        (self.end(5), self.end(6))
+    }
+}
+
+/// What the agent has on the host itself.
+#[derive(Debug, Clone)]
+pub struct Names {
+    pub transit_link: String,
+    pub target_link: String,
+    pub table: String,
+}
+
+impl Names {
+    pub fn new(instance: &str) -> Self {
+        Self {
+            transit_link: format!("hf{instance}g"),
+            target_link: format!("hf{instance}t"),
+            table: format!("holdfast_{instance}"),
+        }
+    }
+
+    /// Whether a link belongs to any holdfast agent.
+    pub fn is_an_agents(link: &str) -> bool {
+        let instance = link.strip_prefix("hf").and_then(|rest| rest.strip_suffix(['g', 't']));
+        instance
+            .is_some_and(|instance| instance.len() == 6 && instance.bytes().all(|b| b.is_ascii_hexdigit()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_keeps_its_block_and_avoids_others() {
+        let range = "198.18.0.0/27".parse().unwrap();
+        let (first, second) = (Ipv4Addr::new(198, 18, 0, 1), Ipv4Addr::new(198, 18, 0, 17));
+        let host_end = |ours, taken: &[Ipv4Addr]| {
+            Block::choose(range, ours, taken).map(|block| block.transit().0.addr())
+        };
+        assert_eq!(host_end(None, &[]), Some(first));
+        assert_eq!(host_end(None, &[first]), Some(second));
+        assert_eq!(host_end(Some(second), &[second]), Some(second));
+        assert_eq!(host_end(None, &[first, second]), None);
+    }
+}

@@ -1,0 +1,81 @@
+//! The agent's `unsafe` code: calls for which no safe wrapper exists.
+#![allow(unsafe_code)]
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::Command,
+};
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use nix::errno::Errno;
+
+/// `struct loop_config` of `<linux/loop.h>`, with the fields that stay zero as padding.
+#[repr(C)]
+struct LoopConfig {
+    fd: u32,
+    block_size: u32,
+    before_flags: [u32; 13],
+    flags: u32,
+    after_flags: [u64; 30],
+}
+
+const _: () = assert!(size_of::<LoopConfig>() == 304 && std::mem::offset_of!(LoopConfig, flags) == 60);
+
+nix::ioctl_none_bad!(loop_ctl_get_free, 0x4C82);
+nix::ioctl_write_ptr_bad!(loop_configure, 0x4C0A, LoopConfig);
+
+pub fn free_loop_device(control: &File) -> Result<i32, Errno> {
+    // SAFETY: this request takes no argument, so the kernel touches none of our memory.
+    unsafe { loop_ctl_get_free(control.as_raw_fd()) }
+}
+
+/// Binds `backing` to a loop device, which frees itself when its last user goes.
+pub fn configure_loop_device(device: &File, backing: &File) -> Result<(), Errno> {
+    const AUTOCLEAR: u32 = 4;
+    /// Without it, each page would be cached twice.
+    const DIRECT_IO: u32 = 16;
+    let config = LoopConfig {
+        fd: backing.as_raw_fd().cast_unsigned(),
+        block_size: 4096,
+        before_flags: [0; 13],
+        flags: AUTOCLEAR | DIRECT_IO,
+        after_flags: [0; 30],
+    };
+    // SAFETY: the kernel only reads, and reads exactly 304 bytes: the size asserted above.
+    unsafe { loop_configure(device.as_raw_fd(), &raw const config) }.map(drop)
+}
+
+/// Makes the child start a session of its own and, before it runs any code, join the cgroup
+/// whose `cgroup.procs` is given. Moving it afterwards would leave its first pages uncharged.
+pub fn detach_child(command: &mut Command, cgroup_procs: Option<File>) {
+    let between_fork_and_exec = move || -> io::Result<()> {
+        rustix::process::setsid()?;
+        if let Some(procs) = &cgroup_procs {
+            rustix::io::write(procs, b"0")?;
+        }
+        Ok(())
+    };
+    // SAFETY: another thread may have held the allocator's lock at the fork. The closure makes
+    // two bare system calls and neither allocates nor locks.
+    unsafe { command.pre_exec(between_fork_and_exec) };
+}
+
+/// Gives `vm` one page at guest address zero, starting with `code`.
+pub fn load_guest_page(vm: &VmFd, code: &[u8]) -> Result<(), kvm_ioctls::Error> {
+    #[repr(align(65536))]
+    struct Page([u8; 65536]);
+
+    let page = Box::leak(Box::new(Page([0; 65536])));
+    page.0.iter_mut().zip(code).for_each(|(byte, code)| *byte = *code);
+    let region = kvm_userspace_memory_region {
+        memory_size: page.0.len() as u64,
+        userspace_addr: page.0.as_mut_ptr() as u64,
+        ..Default::default()
+    };
+    // SAFETY: the guest may write this memory for as long as the VM lives. The page is leaked
+    // and its only reference ends here, so Rust never frees, reuses or reads it.
+    unsafe { vm.set_user_memory_region(region) }
+}

@@ -1,0 +1,97 @@
+//! Running the programs that the agent depends on. No shell is ever involved.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{Read, Seek, Write},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::{
+    fs::{MemfdFlags, memfd_create},
+    process::{Pid, Signal, kill_process_group},
+};
+
+use super::process::Watch;
+use crate::{
+    capability::Fault,
+    input::text::{clip, printable},
+};
+
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// For tools that take milliseconds on a healthy machine.
+pub const QUICK: Duration = Duration::from_secs(20);
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// Looks on PATH, and then where root's programs are, since sudo and launchers often trim PATH.
+pub fn find(name: &Path) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let dirs = std::env::split_paths(&path).chain(std::env::split_paths(SYSTEM_PATH));
+    dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(|file| file.is_file())
+}
+
+/// A command for `name`, which Debian ships in `package`.
+pub fn command(name: &str, package: &str) -> Result<Command> {
+    let missing =
+        || Fault::new(format!("{name} is not installed"), format!("sudo apt-get install {package}"));
+    Ok(bare_command(find(name.as_ref()).ok_or_else(missing)?))
+}
+
+/// A command that inherits none of the agent's environment.
+pub fn bare_command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", SYSTEM_PATH);
+    command
+}
+
+/// Runs to the end, and returns the status with both output streams.
+pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<(ExitStatus, String)> {
+    let name = Path::new(command.get_program()).display().to_string();
+    // Memory files in place of pipes: nothing has to be drained for the child to finish.
+    let mut stdin = File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
+    let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
+    stdin.write_all(input.as_bytes())?;
+    stdin.rewind()?;
+    // Its own group keeps a Ctrl-C meant for the agent from cutting it off half done.
+    command.stdin(stdin).stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0);
+    let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
+    let pid = Pid::from_child(&child);
+    if !Watch::open(pid)?.wait(limit) {
+        kill_process_group(pid, Signal::KILL).ok();
+        // It may be stuck in the kernel, so it is reaped on the side.
+        std::thread::spawn(move || child.wait());
+        bail!("{name} did not finish within {} s", limit.as_secs());
+    }
+    let status = child.wait()?;
+    let mut bytes = Vec::new();
+    output.rewind()?;
+    output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
+    Ok((status, String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+/// Like [`capture`], with a failure of the program as an error.
+pub fn run(command: &mut Command, input: &str, limit: Duration) -> Result<String> {
+    let (status, output) = capture(command, input, limit)?;
+    if !status.success() {
+        bail!("{} failed ({status}): {}", Path::new(command.get_program()).display(), one_line(&output));
+    }
+    Ok(output)
+}
+
+/// A program's complaint, fit to stand in an error message.
+pub fn one_line(output: &str) -> String {
+    clip(&printable(&output.split_whitespace().collect::<Vec<_>>().join(" ")), 400)
+}
+
+/// Asks for a kernel module. The caller finds out whether that helped by trying again.
+pub fn load_module(name: &str) {
+    if let Err(error) =
+        command("modprobe", "kmod").and_then(|mut modprobe| run(modprobe.arg(name), "", QUICK))
+    {
+        tracing::debug!("cannot load the {name} module: {error:#}");
+    }
+}

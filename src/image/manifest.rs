@@ -1,0 +1,196 @@
+//! From an index or a manifest to the layers to apply.
+
+use std::io::Read;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageIndex, ImageManifest, Os};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{
+    Defaults,
+    digest::{Checked, Digest},
+    source::{Source, Stream},
+};
+use crate::{host::tool::one_line, input::text::quoted};
+
+const MAX_LAYERS: usize = 256;
+/// What registries accept as a manifest; configurations are smaller still.
+const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+const MAX_INDEX_DEPTH: usize = 4;
+const TAG_ANNOTATIONS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
+
+pub struct Plan {
+    pub id: String,
+    pub digest: String,
+    pub defaults: Defaults,
+    pub layers: Vec<Layer>,
+}
+
+pub enum Location {
+    Blob(Digest),
+    /// In a `docker save` archive, where only the uncompressed content has a digest.
+    File(String),
+}
+
+pub struct Layer {
+    pub location: Location,
+    pub size: Option<u64>,
+    /// Of the tar stream, after decompression.
+    pub content: Digest,
+}
+
+pub fn read_document(stream: Stream<'_>, digest: Option<&Digest>) -> Result<Vec<u8>> {
+    let (mut checked, mut bytes) = (Checked::new(stream.take(MAX_DOCUMENT_BYTES + 1), digest), Vec::new());
+    checked.read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_DOCUMENT_BYTES, "it is larger than the limit of 4 MiB");
+    checked.compare().map(|()| bytes)
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| anyhow!("{what} is not valid: {}", one_line(&error.to_string())))
+}
+
+fn digest_of(descriptor: &Descriptor) -> Result<Digest> {
+    Digest::parse(descriptor.digest().as_ref())
+}
+
+/// Whether `name`, as an archive records it, is what the user meant by `tag`.
+fn is_tagged(name: &str, tag: &str) -> bool {
+    name == tag || name.strip_suffix(tag).is_some_and(|rest| rest.ends_with([':', '/']))
+}
+
+/// The one entry that `tag` selects. With no tag, that is the only entry or the one tagged latest.
+fn choose<'a, T>(
+    entries: &'a [T],
+    tag: Option<&str>,
+    names: impl Fn(&'a T) -> Vec<&'a str>,
+) -> Result<Vec<&'a T>> {
+    let untagged = entries.iter().all(|entry| names(entry).is_empty());
+    if tag.is_none() && (entries.len() == 1 || untagged) {
+        return Ok(entries.iter().collect());
+    }
+    let wanted = tag.unwrap_or("latest");
+    let chosen: Vec<&T> =
+        entries.iter().filter(|entry| names(entry).iter().any(|name| is_tagged(name, wanted))).collect();
+    let known = one_line(&entries.iter().flat_map(names).collect::<Vec<_>>().join(", "));
+    ensure!(!chosen.is_empty(), "it has no tag {}; its tags are: {known}", quoted(wanted));
+    Ok(chosen)
+}
+
+pub fn from_layout(source: &dyn Source, tag: Option<&str>) -> Result<Plan> {
+    let index = source.file("index.json").context("it is not an OCI image layout")?;
+    let index: ImageIndex = parse(&read_document(index, None).context("index.json")?, "index.json")?;
+    let chosen = choose(index.manifests(), tag, |entry| {
+        TAG_ANNOTATIONS
+            .iter()
+            .filter_map(|key| entry.annotations().as_ref()?.get(*key))
+            .map(String::as_str)
+            .collect()
+    })?;
+    from_manifest(source, for_this_machine(source, chosen)?)
+}
+
+fn for_this_machine(source: &dyn Source, entries: Vec<&Descriptor>) -> Result<Vec<u8>> {
+    let here = Arch::default();
+    let fits = |entry: &&&Descriptor| {
+        entry
+            .platform()
+            .as_ref()
+            .is_none_or(|platform| *platform.os() == Os::Linux && *platform.architecture() == here)
+    };
+    let Some(entry) = entries.iter().find(fits) else {
+        let offered = entries.iter().filter_map(|entry| entry.platform().as_ref());
+        let offered: Vec<String> =
+            offered.map(|platform| format!("{}/{}", platform.os(), platform.architecture())).collect();
+        bail!("it has no image for linux/{here}; it offers: {}", one_line(&offered.join(", ")));
+    };
+    let digest = digest_of(entry)?;
+    source.manifest(&digest).and_then(|stream| read_document(stream, Some(&digest))).context("the manifest")
+}
+
+/// `bytes` is a manifest, or an index that leads to one.
+pub fn from_manifest(source: &dyn Source, mut bytes: Vec<u8>) -> Result<Plan> {
+    for _ in 0..MAX_INDEX_DEPTH {
+        let Ok(index) = serde_json::from_slice::<ImageIndex>(&bytes) else { break };
+        bytes = for_this_machine(source, index.manifests().iter().collect())?;
+    }
+    let manifest: ImageManifest = parse(&bytes, "the manifest")?;
+    let mut layers = Vec::new();
+    for layer in manifest.layers() {
+        let kind = layer.media_type().to_string();
+        let known = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
+        let is_tar = [".tar", ".tar+gzip", ".tar.gzip", ".tar+zstd", ".tar.zstd"]
+            .iter()
+            .any(|end| kind.ends_with(end));
+        ensure!(
+            is_tar && known.iter().any(|start| kind.starts_with(start)),
+            "a layer has the unknown media type {}",
+            quoted(&kind)
+        );
+        layers.push((Location::Blob(digest_of(layer)?), Some(layer.size())));
+    }
+    let digest = digest_of(manifest.config())?;
+    let config = source
+        .blob(&digest)
+        .and_then(|stream| read_document(stream, Some(&digest)))
+        .context("the configuration")?;
+    plan(&config, Digest::of(&bytes), layers)
+}
+
+pub fn from_docker_archive(source: &dyn Source, tag: Option<&str>) -> Result<Plan> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Saved {
+        config: String,
+        repo_tags: Option<Vec<String>>,
+        layers: Vec<String>,
+    }
+
+    let list = source.file("manifest.json").context("it was not made by `docker save`")?;
+    let list: Vec<Saved> = parse(&read_document(list, None).context("manifest.json")?, "manifest.json")?;
+    let chosen = choose(&list, tag, |saved| saved.repo_tags.iter().flatten().map(String::as_str).collect())?;
+    let [saved] = chosen[..] else { bail!("it holds {} images; add :NAME:TAG to choose one", chosen.len()) };
+    // The configuration's file is named after its digest.
+    let name = saved.config.rsplit(['/', ':']).next().unwrap_or_default().trim_end_matches(".json");
+    let digest = Digest::parse(&format!("sha256:{name}")).context("the configuration's name")?;
+    let config = source
+        .file(&saved.config)
+        .and_then(|stream| read_document(stream, Some(&digest)))
+        .context("the configuration")?;
+    plan(&config, digest, saved.layers.iter().map(|path| (Location::File(path.clone()), None)).collect())
+}
+
+fn plan(config_bytes: &[u8], digest: Digest, layers: Vec<(Location, Option<u64>)>) -> Result<Plan> {
+    ensure!(layers.len() <= MAX_LAYERS, "it has {} layers, and the limit is {MAX_LAYERS}", layers.len());
+    let config: ImageConfiguration = parse(config_bytes, "the configuration")?;
+    let (theirs, ours) =
+        (format!("{}/{}", config.os(), config.architecture()), format!("linux/{}", Arch::default()));
+    ensure!(theirs == ours, "it is built for {}, and this machine is {ours}", quoted(&theirs));
+    let contents = config.rootfs().diff_ids();
+    ensure!(
+        contents.len() == layers.len(),
+        "its manifest lists {} layers and its configuration {}",
+        layers.len(),
+        contents.len()
+    );
+
+    let layers = layers.into_iter().zip(contents);
+    let layers = layers
+        .map(|((location, size), content)| Ok(Layer { location, size, content: Digest::parse(content)? }));
+    let run = config.config().clone().unwrap_or_default();
+    let env = run.env().iter().flatten().filter_map(|pair| pair.split_once('='));
+    let defaults = Defaults {
+        entrypoint: run.entrypoint().clone().unwrap_or_default(),
+        cmd: run.cmd().clone().unwrap_or_default(),
+        env: env.map(|(name, value)| (name.into(), value.into())).collect(),
+        cwd: run.working_dir().clone().unwrap_or_default(),
+        user: run.user().clone().unwrap_or_default(),
+    };
+    Ok(Plan {
+        id: Digest::of(config_bytes).hex,
+        digest: digest.to_string(),
+        defaults,
+        layers: layers.collect::<Result<_>>()?,
+    })
+}

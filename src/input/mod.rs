@@ -1,0 +1,5 @@
+//! What people type, and text that is shown back to them.
+
+pub mod document;
+pub mod quantity;
+pub mod text;

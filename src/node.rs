@@ -1,0 +1,96 @@
+//! The agent's parts, put together and taken apart.
+
+use std::{
+    fs::File,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    config::Config,
+    host::{blocking, facts, layout::Layout, process},
+    probe::{Book, Probes},
+    sandbox::{Machine, Manager, Record},
+    store::Store,
+};
+
+pub struct Node {
+    pub config: Arc<Config>,
+    pub store: Arc<Store>,
+    pub sandboxes: Arc<Manager>,
+    pub book: Arc<Book>,
+    pub started: Instant,
+    ready_after: OnceLock<Duration>,
+    probes: Probes,
+    _state_lock: File,
+}
+
+pub fn require_root() -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "this needs root, to make mounts, cgroups and networks; run it with sudo"
+    );
+    Ok(())
+}
+
+impl Node {
+    /// Takes over what an earlier agent left, and starts the probes. Blocks, briefly.
+    pub fn start(mut config: Config) -> Result<Arc<Self>> {
+        let started = Instant::now();
+        if config.node_id.is_empty() {
+            config.node_id = facts::hostname();
+        }
+        process::raise_open_file_limit();
+        let config = Arc::new(config);
+        let (layout, state_lock) = Layout::claim(&config.state_dir)?;
+        let store = Arc::new(Store::open(&layout.database())?);
+        let records: Vec<Record> = store.all()?;
+        layout.clear_scratch()?;
+
+        let ports = records
+            .iter()
+            .filter(|record| !record.released)
+            .filter_map(|record| record.port.clone())
+            .collect();
+        let machine = Machine::new(config.clone(), layout, store.clone(), ports)?;
+        let book = Arc::new(Book::new(&machine)?);
+        // Before egressd starts, so that it has a group to start in. The probe reports a failure.
+        machine.prepare_cgroups().ok();
+        let sandboxes = Manager::new(machine, store.clone(), records);
+        let probes = Probes::start(book.clone(), sandboxes.clone());
+        Ok(Arc::new(Self {
+            config,
+            store,
+            sandboxes,
+            book,
+            started,
+            ready_after: OnceLock::new(),
+            probes,
+            _state_lock: state_lock,
+        }))
+    }
+
+    /// Waits until every provider has answered, and returns how long after the start that was.
+    pub async fn ready(&self) -> Duration {
+        self.book.changes().wait_for(|snapshot| snapshot.ready).await.ok();
+        *self.ready_after.get_or_init(|| self.started.elapsed())
+    }
+
+    pub fn ready_after(&self) -> Option<Duration> {
+        self.ready_after.get().copied()
+    }
+
+    /// Returns how many sandboxes go on without the agent. With none, the host is left as it was found.
+    pub async fn stop(&self) -> Result<usize> {
+        self.probes.stop().await;
+        let (left, sandboxes) = (self.sandboxes.close().await, self.sandboxes.clone());
+        blocking(move || {
+            let machine = &sandboxes.machine;
+            let dismantled = if left == 0 { machine.dismantle() } else { Ok(()) };
+            dismantled.and(machine.layout.clear_scratch()).map(|()| left)
+        })
+        .await
+    }
+}

@@ -1,0 +1,104 @@
+//! NETWORK_BRIDGE, and the refresh of the two egress self-tests, every five seconds.
+//!
+//! These run from plain namespaces that are plugged in exactly as sandboxes are. A refresh only
+//! prolongs a proof that a real sandbox has given under the present runsc.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::Result;
+
+use super::{Context, HEALTH_INTERVAL, Provider, egress::Test};
+use crate::{
+    capability::{Fault, Finding, Platform},
+    guest::exercise::{self, Step},
+    host::network::{Netns, Port},
+    sandbox::Machine,
+};
+
+const MEND: &str =
+    "the kernel needs veth, bridge and nftables with NAT, conntrack and reject; see: sudo dmesg";
+
+#[derive(Default)]
+pub struct Health {
+    /// False at first and after any failure: the next round then loads all rules afresh.
+    sound: bool,
+    rigs: BTreeMap<Platform, (Port, Netns)>,
+}
+
+impl Provider for Health {
+    fn round(&mut self, context: &Context) -> Duration {
+        let (book, machine) = (&context.book, &context.sandboxes.machine);
+        let bridge = book.observe(Platform::NetworkBridge, || {
+            decide(self.prepare(context).and_then(|()| self.test(context, Platform::NetworkBridge)))
+        });
+        self.sound = bridge;
+        for capability in [Platform::DnsSelfTest, Platform::StrictSelfTest] {
+            if !bridge {
+                book.observe(capability, || Finding::Blocked(Platform::NetworkBridge));
+            } else if let Some(made_under) = context.proofs.standing(capability, &book.identity()) {
+                let finding = decide(self.test(context, capability));
+                self.sound &= matches!(finding, Finding::Proven(_));
+                book.record(capability, finding, &made_under);
+            }
+        }
+        if !self.sound {
+            self.clean_up(context);
+            // At once, for the sandboxes' sake. The next round reports it if this does not help.
+            machine.network.build().ok();
+        }
+        HEALTH_INTERVAL
+    }
+
+    fn clean_up(&mut self, context: &Context) {
+        let machine = &context.sandboxes.machine;
+        for (capability, (port, _)) in std::mem::take(&mut self.rigs) {
+            machine
+                .disconnect(&port, &rig_path(machine, capability))
+                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
+    }
+}
+
+fn decide(result: Result<Finding>) -> Finding {
+    result.unwrap_or_else(|error| Finding::Disproven(Fault::from_error(&error, MEND)))
+}
+
+fn rig_path(machine: &Machine, capability: Platform) -> PathBuf {
+    machine.layout.scratch().join(capability.name().to_lowercase())
+}
+
+impl Health {
+    fn prepare(&self, context: &Context) -> Result<()> {
+        let machine = &context.sandboxes.machine;
+        if self.sound { machine.network.follow_host() } else { machine.network.build() }?;
+        machine.egressd.ensure()?;
+        context.target.serve(&*machine.network.wiring()?)
+    }
+
+    fn test(&mut self, context: &Context, capability: Platform) -> Result<Finding> {
+        let machine = &context.sandboxes.machine;
+        let test = Test::new(capability, &machine.network)?;
+        let (_, namespace) = match self.rigs.entry(capability) {
+            Entry::Occupied(rig) => rig.into_mut(),
+            Entry::Vacant(place) => {
+                let (port, path) =
+                    (machine.network.reserve(test.policy.clone(), true)?, rig_path(machine, capability));
+                let namespace =
+                    machine.connect(&port, &path).inspect_err(|_| drop(machine.disconnect(&port, &path)))?;
+                place.insert((port, namespace))
+            }
+        };
+        let steps: Vec<String> = test.begin(&context.target).iter().map(Step::to_string).collect();
+        let mut outcomes = Vec::new();
+        let performed = namespace.enter(|| {
+            exercise::perform(&steps, |outcome| outcomes.push(outcome));
+            Ok(())
+        });
+        let finding = test.finish(&context.target, &outcomes);
+        performed.map(|()| finding)
+    }
+}

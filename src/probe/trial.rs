@@ -1,0 +1,90 @@
+//! Running a self-test's steps in a real sandbox, made as any other is.
+
+use std::time::Duration;
+
+use super::Context;
+use crate::{
+    capability::{Fault, Finding},
+    guest::{
+        self,
+        exercise::{self, Outcome, Step},
+    },
+    host::blocking,
+    sandbox::{Diagnostic, Ending, Order, Request, Spec, output::Stream},
+};
+
+pub const CHECK_RUNSC: &str =
+    "check that runsc works on this kernel (sudo runsc --network=none do true), and that it is no wrapper";
+
+pub struct Trial {
+    /// One for each step that came to an end.
+    pub outcomes: Vec<Outcome>,
+    pub ending: Ending,
+}
+
+/// Fails with the finding to record if the steps never began.
+pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<Trial, Finding> {
+    let undecided = |cause: String| {
+        Finding::Inconclusive(Fault::new(cause, "check that state_dir is writable and has free space"))
+    };
+    let manager = context.sandboxes.clone();
+    let argv = [guest::PATH.into(), exercise::ARGUMENT.into()]
+        .into_iter()
+        .chain(steps.iter().map(Step::to_string))
+        .collect();
+    let request = Request { argv, ..request };
+    let spec = Spec::new(request, &manager.machine.config.sandbox).map_err(undecided)?;
+    let order = Order { spec, environment: None, namespace: String::new(), labels: Default::default() };
+    let (creator, snapshot) = (manager.clone(), context.book.snapshot());
+    let sandbox = blocking(move || {
+        creator.machine.runtime.retry();
+        creator.machine.runtime.current().map_err(Finding::Disproven)?;
+        creator.create(order, &snapshot).map_err(|error| undecided(error.to_string()))
+    })
+    .await?;
+
+    // Its lease bounds this wait.
+    let record = match context.stopping.run_until_cancelled(sandbox.ended()).await {
+        Some(record) => record,
+        None => sandbox.stop(Duration::ZERO).await.unwrap_or_else(|_| sandbox.record()),
+    };
+    let ending =
+        record.ending().cloned().ok_or_else(|| undecided("the test's sandbox did not end".into()))?;
+    let chunks = blocking(move || {
+        let chunks = sandbox.read_output(0).unwrap_or_default();
+        if record.released {
+            manager.forget(&record.id).map(|()| chunks)
+        } else {
+            Err(anyhow::anyhow!("its sandbox is still being removed"))
+        }
+    });
+    let chunks =
+        chunks.await.map_err(|error| undecided(format!("the test could not clean up: {error:#}")))?;
+
+    match ending.diagnostic {
+        Some(Diagnostic::RuntimeStartError) => {
+            let mend = if ending.mend.is_empty() { CHECK_RUNSC } else { &ending.mend };
+            Err(Finding::Disproven(Fault::new(
+                format!("the test's sandbox did not start: {}", ending.message),
+                mend,
+            )))
+        }
+        Some(Diagnostic::ExecutionLeaseExpired | Diagnostic::OperatorForceTerminated) => {
+            Err(Finding::Inconclusive(Fault::new(
+                "the test did not finish in time",
+                "wait for the next try, or lower the machine's load",
+            )))
+        }
+        _ => {
+            let stdout: Vec<u8> = chunks
+                .into_iter()
+                .filter(|chunk| chunk.stream == Stream::Stdout)
+                .flat_map(|chunk| chunk.data)
+                .collect();
+            Ok(Trial {
+                outcomes: String::from_utf8_lossy(&stdout).lines().map(Outcome::parse).collect(),
+                ending,
+            })
+        }
+    }
+}

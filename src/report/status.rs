@@ -1,0 +1,163 @@
+//! The document behind `holdfast status`. Its JSON is a promise: fields are added, never changed.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::control_plane::Link;
+use crate::{
+    capability::{Observation, Snapshot, admission::Resources},
+    node::Node,
+    sandbox::Phase,
+    wire,
+};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    pub node_id: String,
+    pub version: String,
+    /// Every provider has answered.
+    pub ready: bool,
+    /// Ready, with every required capability available.
+    pub healthy: bool,
+    pub uptime_seconds: u64,
+    pub ready_after_seconds: Option<f64>,
+    pub runsc: Option<Runsc>,
+    pub capabilities: Vec<Capability>,
+    pub capacity: Capacity,
+    pub sandboxes: Sandboxes,
+    /// Absent on a stand-alone node.
+    pub control_plane: Option<ControlPlane>,
+    pub warnings: Vec<String>,
+    /// The `CapabilitySnapshot`, in proto3 JSON.
+    pub snapshot: serde_json::Value,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Runsc {
+    pub path: String,
+    pub version: String,
+    pub binary_digest: String,
+    pub config_digest: String,
+    pub namespace_workaround: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Capability {
+    pub name: String,
+    pub state: String,
+    pub reason_code: String,
+    pub required: bool,
+    pub age_seconds: u64,
+    pub seen: String,
+    pub mend: Option<String>,
+    /// The capability whose failure this one's follows from.
+    pub cause: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Capacity {
+    pub total: Resources,
+    pub allocatable: Resources,
+    pub committed: Resources,
+    pub free_disk_bytes: u64,
+    pub slots: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Sandboxes {
+    pub starting: usize,
+    pub active: usize,
+    pub stopped: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ControlPlane {
+    pub endpoint: String,
+    pub connected: bool,
+    pub last_report_age_seconds: Option<u64>,
+    pub error: Option<String>,
+}
+
+impl Status {
+    pub fn gather(node: &Node, link: Option<&Link>) -> Result<Self> {
+        let (machine, required) = (&node.sandboxes.machine, &node.config.required_capabilities);
+        let (snapshot, budget, room) = (node.book.snapshot(), machine.budget()?, node.sandboxes.room()?);
+        let records = node.sandboxes.records();
+        let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
+        let (starting, active) = (count(Phase::Starting), count(Phase::Active));
+        let stuck = records.iter().filter(|record| record.ending().is_some() && !record.released).count();
+        let warnings = [
+            (!budget.memory_capped)
+                .then(|| "sandboxes run uncapped here: one can use up the node's memory".to_owned()),
+            (budget.allocatable.memory_bytes == 0)
+                .then(|| "capacity.memory_reserve leaves no memory for sandboxes".into()),
+            (budget.free_disk_bytes == 0)
+                .then(|| "the disk of state_dir is down to capacity.storage_reserve; free some space".into()),
+            (stuck > 0).then(|| {
+                format!("{stuck} ended sandboxes could not be cleaned up yet; the agent's log says why")
+            }),
+        ];
+        Ok(Self {
+            node_id: node.config.node_id.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: snapshot.ready,
+            healthy: snapshot.ready && required.iter().all(|key| snapshot.has(key.clone())),
+            uptime_seconds: node.started.elapsed().as_secs(),
+            ready_after_seconds: node.ready_after().map(|time| (time.as_secs_f64() * 100.0).round() / 100.0),
+            runsc: machine.runtime.current().ok().map(|runsc| Runsc {
+                path: runsc.path.display().to_string(),
+                version: runsc.version.clone(),
+                binary_digest: runsc.identity.binary_digest.clone(),
+                config_digest: runsc.identity.config_digest.clone(),
+                namespace_workaround: runsc.needs_hidden_sysctls(),
+            }),
+            capabilities: snapshot
+                .observations
+                .iter()
+                .map(|one| capability(one, &snapshot, required.contains(&one.key)))
+                .collect(),
+            capacity: Capacity {
+                total: budget.capacity,
+                allocatable: room.allocatable,
+                committed: room.committed,
+                free_disk_bytes: room.free_disk_bytes,
+                slots: room.slots,
+            },
+            sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
+            control_plane: link.map(Link::health).zip(node.config.control_plane.endpoint.as_ref()).map(
+                |(health, endpoint)| ControlPlane {
+                    endpoint: endpoint.url.clone(),
+                    connected: health.last_success.is_some() && health.error.is_none(),
+                    last_report_age_seconds: health.last_success.map(|at| at.elapsed().as_secs()),
+                    error: health.error,
+                },
+            ),
+            warnings: warnings.into_iter().flatten().collect(),
+            snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
+        })
+    }
+}
+
+fn capability(observation: &Observation, snapshot: &Snapshot, required: bool) -> Capability {
+    let (state, reason_code) = wire::capability::names(observation);
+    Capability {
+        name: observation.key.to_string(),
+        state: state.into(),
+        reason_code: reason_code.into(),
+        required,
+        age_seconds: snapshot
+            .collected_at
+            .duration_since(observation.observed_at)
+            .unwrap_or_default()
+            .as_secs(),
+        seen: observation.seen.clone(),
+        mend: Some(observation.mend.clone()).filter(|mend| !mend.is_empty()),
+        cause: observation.cause.as_ref().map(ToString::to_string),
+    }
+}

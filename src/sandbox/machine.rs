@@ -1,0 +1,209 @@
+//! Making one sandbox on the host, and unmaking it. All of this blocks.
+
+use std::{os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    Budget, Ending, Record, bundle, output,
+    root::{self, Root},
+    runsc::Runtime,
+    shim::{self, Launch, Shim},
+};
+use crate::{
+    capability::Fault,
+    config::Config,
+    egressd::Supervisor,
+    host::{
+        cgroup::{self, Group, Tree},
+        clock, files,
+        layout::Layout,
+        network::{Netns, Network, Port},
+        process,
+    },
+    image::Images,
+    input::text::printable,
+    store::Store,
+};
+
+/// A self-test ends within this time even if the agent dies; the contract allows 60 s in all.
+const SELF_TEST_LEASE: Duration = Duration::from_secs(50);
+
+/// The parts of the host that sandboxes are made from.
+pub struct Machine {
+    pub config: Arc<Config>,
+    pub layout: Layout,
+    pub runtime: Runtime,
+    pub images: Images,
+    pub network: Arc<Network>,
+    pub egressd: Supervisor,
+    pub cgroups: Option<Tree>,
+    helper_layer: PathBuf,
+}
+
+impl Machine {
+    /// `ports` are those of the sandboxes that an earlier agent left.
+    pub fn new(config: Arc<Config>, layout: Layout, store: Arc<Store>, ports: Vec<Port>) -> Result<Self> {
+        let cgroups = Tree::locate(config.cgroup.as_deref(), &layout.instance);
+        let network = Arc::new(Network::new(&layout, config.network.clone(), ports));
+        Ok(Self {
+            runtime: Runtime::new(config.runsc.clone(), config.runsc_platform.clone()),
+            images: Images::new(layout.clone(), config.clone(), store),
+            egressd: Supervisor::new(
+                &layout,
+                network.clone(),
+                config.network.clone(),
+                cgroups.as_ref().map(Tree::system),
+            ),
+            helper_layer: root::install_helper(&layout.helpers())?,
+            network,
+            cgroups,
+            layout,
+            config,
+        })
+    }
+
+    pub fn has_controller(&self, name: &str) -> bool {
+        self.cgroups.as_ref().is_some_and(|tree| tree.sandboxes().offers(name))
+    }
+
+    pub fn budget(&self) -> Result<Budget> {
+        Budget::measure(
+            &self.config.capacity,
+            &self.layout.root,
+            self.cgroups.as_ref().filter(|_| self.has_controller("memory")),
+        )
+    }
+
+    pub fn prepare_cgroups(&self) -> Result<()> {
+        let Some(tree) = &self.cgroups else { return Ok(()) };
+        tree.prepare(
+            Budget::measure(&self.config.capacity, &self.layout.root, Some(tree))?.allocatable.memory_bytes,
+        )
+    }
+
+    pub(super) fn shim(&self, id: &str) -> Shim {
+        Shim(self.layout.sandboxes().join(id))
+    }
+
+    /// Gives a port a namespace at `path`, with egressd ready for it before its link is.
+    pub fn connect(&self, port: &Port, path: &std::path::Path) -> Result<Netns> {
+        self.egressd.add(port)?;
+        self.network.attach(port, path)
+    }
+
+    pub fn disconnect(&self, port: &Port, path: &std::path::Path) -> Result<()> {
+        self.egressd.remove(port);
+        self.network.detach(port, path)
+    }
+
+    /// Makes everything, boots gVisor and verifies the limits. Nothing of the image has run when
+    /// this returns. The stream is [`Shim::watch`]'s.
+    pub(super) fn boot(&self, record: &Record) -> Result<UnixStream> {
+        let runsc = self.runtime.current()?;
+        let shim = self.shim(&record.id);
+        let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.0.join("netns"));
+        files::make_dir(dir)?;
+        if let Some(group) = &record.cgroup {
+            group.create()?;
+            group.limit(limits(record, group))?;
+        }
+        let image = record.image().map(|image| self.images.mount(image)).transpose()?;
+        let lowers: Vec<_> = [&self.helper_layer].into_iter().chain(&image).map(PathBuf::as_path).collect();
+        root.build(record, &lowers, self.network.gateway_address())?;
+        record.port.as_ref().map(|port| self.connect(port, &netns)).transpose()?;
+        files::write(
+            &dir.join("config.json"),
+            serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns)?)?,
+        )?;
+
+        let network = if record.port.is_some() { "--network=sandbox" } else { "--network=none" };
+        let launch = Launch {
+            id: record.id.clone(),
+            runsc: runsc.path.clone(),
+            flags: runsc.flags.iter().cloned().chain([network.into()]).collect(),
+            cgroup: record.cgroup.clone(),
+            hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
+            max_output_bytes: self.config.sandbox.max_output,
+            lease_deadline: record.is_self_test().then(|| clock::uptime() + SELF_TEST_LEASE),
+        };
+        shim.spawn(&launch, self.cgroups.as_ref().map(Tree::system).filter(Group::exists).as_ref())?;
+        let status = shim.await_boot()?;
+        if status.hid_sysctls {
+            runsc.note_hidden_sysctls();
+        }
+        self.verify(record, status).context("its limits could not be verified")?;
+        Ok(shim.watch()?.1)
+    }
+
+    /// Reads the limits back from the kernel.
+    fn verify(&self, record: &Record, status: shim::Status) -> Result<()> {
+        record
+            .spec
+            .storage_limit
+            .map(|limit| Root::within(&self.shim(&record.id).0).verify(limit))
+            .transpose()?;
+        if !record.spec.relies_on_cgroup() {
+            return Ok(());
+        }
+        let group = record.cgroup.as_ref().context("it has no cgroup")?;
+        group.verify(limits(record, group))?;
+        let processes = process::descendants(status.shim_pid);
+        ensure!(
+            status.sandbox_pid.is_some_and(|pid| processes.contains(&pid)),
+            "gVisor's process is not the shim's child"
+        );
+        processes.into_iter().try_for_each(|pid| group.verify_member(pid))
+    }
+
+    /// Ends the sandbox's processes, and says how it ended. `failure` is why it did not start.
+    pub(super) fn end(&self, record: &Record, failure: Option<anyhow::Error>) -> Ending {
+        let shim = self.shim(&record.id);
+        let exit = shim
+            .end(&record.id)
+            .inspect_err(|error| tracing::error!(id = record.id, "{error:#}"))
+            .ok()
+            .flatten();
+        let memory = record.cgroup.as_ref().map(Group::memory_events).unwrap_or_default();
+        let failure = failure.map(|error| Fault::from_error(&error, ""));
+        let (exit_code, diagnostic, message) =
+            record.judge(exit, memory, failure.as_ref().map(|fault| fault.seen.clone()));
+        let mend = failure.map(|fault| fault.mend).unwrap_or_default();
+        Ending {
+            exit_code,
+            diagnostic,
+            message: printable(&message),
+            mend,
+            output_bytes: output::size(&shim.output_dir()),
+        }
+    }
+
+    /// Removes all but the output. Safe to repeat, and on a sandbox that was made only in part.
+    pub(super) fn release(&self, record: &Record) -> Result<()> {
+        let shim = self.shim(&record.id);
+        shim.end(&record.id)?;
+        record.cgroup.as_ref().map(Group::remove).transpose()?;
+        record.port.as_ref().map(|port| self.disconnect(port, &shim.0.join("netns"))).transpose()?;
+        Root::within(&shim.0).remove()?;
+        files::children(&shim.0)
+            .iter()
+            .filter(|path| **path != shim.output_dir())
+            .try_for_each(|path| files::remove(path))
+    }
+
+    /// Removes what sandboxes share. Each step is tried, and the first failure is returned.
+    pub fn dismantle(&self) -> Result<()> {
+        let steps = [
+            self.egressd.stop(),
+            self.network.remove(),
+            self.images.unmount_all(),
+            self.cgroups.as_ref().map_or(Ok(()), Tree::remove),
+            files::children(&self.layout.helpers()).iter().try_for_each(|layer| files::remove(layer)),
+        ];
+        steps.into_iter().collect()
+    }
+}
+
+fn limits(record: &Record, group: &Group) -> cgroup::Limits {
+    record.spec.cgroup_limits(group.offers("pids"))
+}

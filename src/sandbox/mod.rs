@@ -1,0 +1,28 @@
+//! Sandboxes. There is one way to make one, for users and self-tests alike:
+//!
+//! ```text
+//! request ─> Spec ─> admit ─> record ─> cgroup, root, network ─> boot ─> verify ─> start
+//! ```
+//!
+//! The record is written before anything is made, and names all that will be, so cleaning up
+//! needs nothing else, whenever the agent died.
+
+mod bundle;
+mod capacity;
+mod machine;
+mod manager;
+pub mod output;
+mod record;
+mod retention;
+mod root;
+mod runsc;
+pub mod shim;
+mod spec;
+mod supervise;
+
+pub use capacity::Budget;
+pub use machine::Machine;
+pub use manager::{CreateError, LookupError, Manager, Order};
+pub use record::{Diagnostic, Ending, Environment, Phase, Record};
+pub use spec::{Amounts, Request, Spec};
+pub use supervise::Sandbox;

@@ -1,0 +1,146 @@
+//! What is stored about environments and sandboxes, and how an ending is judged. Pure.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Spec, shim};
+use crate::{
+    host::{
+        cgroup::{Group, MemoryEvents},
+        network::Port,
+    },
+    image::Image,
+    input::quantity::format_bytes,
+    store::Document,
+};
+
+/// An image, resolved once, that sandboxes are started from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Environment {
+    pub id: String,
+    pub namespace: String,
+    pub labels: BTreeMap<String, String>,
+    pub reference: String,
+    pub read_only: bool,
+    pub image: Image,
+    pub created_ms: u64,
+}
+
+impl Document for Environment {
+    const TABLE: &'static str = "environments";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+/// The discriminants are the wire's numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Diagnostic {
+    RuntimeStartError = 5,
+    ProcessExited = 6,
+    MemoryLimitExceeded = 9,
+    ExecutionLeaseExpired = 10,
+    OperatorForceTerminated = 11,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    /// Absent if the workload never started, or if nobody saw it end.
+    pub exit_code: Option<i32>,
+    /// Absent after a plain success.
+    pub diagnostic: Option<Diagnostic>,
+    pub message: String,
+    /// What the operator can do, where that is known.
+    pub mend: String,
+    pub output_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Phase {
+    Starting,
+    Active,
+    Stopped(Ending),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub namespace: String,
+    pub labels: BTreeMap<String, String>,
+    /// Absent for a self-test, which has no image and is never listed.
+    pub environment: Option<Environment>,
+    pub spec: Spec,
+    pub port: Option<Port>,
+    pub cgroup: Option<Group>,
+    pub phase: Phase,
+    pub stop_requested: bool,
+    /// All that it held on the host is gone, and it is no longer charged.
+    pub released: bool,
+    pub version: u64,
+    pub created_ms: u64,
+    pub updated_ms: u64,
+}
+
+impl Document for Record {
+    const TABLE: &'static str = "sandboxes";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+impl Record {
+    pub fn is_self_test(&self) -> bool {
+        self.environment.is_none()
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        self.environment.as_ref().map(|environment| &environment.image)
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        if let Phase::Stopped(ending) = &self.phase { Some(ending) } else { None }
+    }
+
+    /// Returns the exit code, the diagnostic and the message. `exit` is the shim's account, if it
+    /// left one, and `failure` the agent's own reason for not starting the workload.
+    pub(super) fn judge(
+        &self,
+        exit: Option<shim::Exit>,
+        memory: MemoryEvents,
+        failure: Option<String>,
+    ) -> (Option<i32>, Option<Diagnostic>, String) {
+        const KILLED: Option<i32> = Some(137);
+        let code = exit.as_ref().and_then(|exit| exit.code);
+        // The counters alone decide: gVisor's exit code after an OOM kill can be anything.
+        if memory.killed > 0 {
+            let message = match self.spec.request.limits.memory_bytes.filter(|_| memory.over_limit > 0) {
+                Some(limit) => format!("it went over its memory limit of {}", format_bytes(limit)),
+                None => "it was killed when the node's sandboxes together ran out of memory".into(),
+            };
+            return (KILLED, Some(Diagnostic::MemoryLimitExceeded), message);
+        }
+        if exit.as_ref().is_some_and(|exit| exit.lease_expired) {
+            return (code, Some(Diagnostic::ExecutionLeaseExpired), "its time to run ran out".into());
+        }
+        if self.stop_requested {
+            return (code, Some(Diagnostic::OperatorForceTerminated), "it was stopped on request".into());
+        }
+        match (exit.and_then(|exit| exit.start_error).or(failure), code) {
+            (Some(cause), None) => (None, Some(Diagnostic::RuntimeStartError), cause),
+            (_, Some(0)) => (code, None, String::new()),
+            (_, Some(code)) => {
+                (Some(code), Some(Diagnostic::ProcessExited), format!("it exited with code {code}"))
+            }
+            (None, None) => (
+                None,
+                Some(Diagnostic::ProcessExited),
+                "its end was not seen: its shim was killed, or the node rebooted".into(),
+            ),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The shim: one small process for each sandbox, outside its cgroup and independent of the agent.
+//! It runs and reaps runsc, and keeps the output, the exit status, the guest helper's channel and
+//! the lease's deadline. This file is its protocol, and the agent's side of it.
+
+mod boot;
+mod process;
+mod pump;
+
+use std::{
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+pub use process::run;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    guest::protocol::Workload,
+    host::{self, cgroup::Group, channel, files},
+};
+
+const VERSION: u8 = 1;
+/// For gVisor to come up on a machine that is very busy, or emulated.
+const BOOT_TIME: Duration = Duration::from_secs(45);
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+/// What a shim is started with. The workload is not part of it, and so is never written here.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub id: String,
+    pub runsc: PathBuf,
+    pub flags: Vec<String>,
+    pub cgroup: Option<Group>,
+    pub hide_sysctls: bool,
+    pub max_output_bytes: u64,
+    /// The time since boot at which the sandbox is killed, with or without an agent.
+    pub lease_deadline: Option<Duration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+enum Request {
+    /// Answered once the helper is up. If the boot fails, the shim ends instead.
+    AwaitBoot,
+    Start {
+        argv: Vec<String>,
+        env: Vec<String>,
+        cwd: String,
+        user: String,
+    },
+    Signal {
+        signal: i32,
+    },
+    Kill,
+    /// The connection stays open. A byte on it means more output, and its end the shim's.
+    Watch,
+}
+
+/// The reply to every request.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub shim_pid: i32,
+    /// Known once it has booted.
+    pub sandbox_pid: Option<i32>,
+    pub hid_sysctls: bool,
+    pub started: bool,
+}
+
+/// Written last, once every process of the sandbox is gone and its output is complete.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Exit {
+    /// Absent if the workload never started.
+    pub code: Option<i32>,
+    pub start_error: Option<String>,
+    pub lease_expired: bool,
+}
+
+/// A shim, by its sandbox's directory.
+#[derive(Debug, Clone)]
+pub struct Shim(pub PathBuf);
+
+impl Shim {
+    fn socket(&self) -> PathBuf {
+        self.0.join("shim.sock")
+    }
+
+    fn launch_file(&self) -> PathBuf {
+        self.0.join("launch.json")
+    }
+
+    fn exit_file(&self) -> PathBuf {
+        self.0.join("exit.json")
+    }
+
+    pub fn output_dir(&self) -> PathBuf {
+        self.0.join("output")
+    }
+
+    /// Each sandbox has a runsc state directory of its own, which marks its processes too.
+    fn root_flag(&self) -> String {
+        format!("--root={}", self.0.join("runsc").display())
+    }
+
+    pub fn spawn(&self, launch: &Launch, cgroup: Option<&Group>) -> Result<()> {
+        files::make_dir(&self.output_dir())?;
+        files::write(&self.launch_file(), serde_json::to_vec(launch)?)?;
+        let mut command = host::process::own_command("shim");
+        command
+            .arg(&self.0)
+            .stdin(channel::listen(&self.socket())?)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        host::process::spawn_daemon(command, cgroup).context("the shim")
+    }
+
+    fn call(&self, request: &Request, limit: Duration) -> Result<(Status, UnixStream)> {
+        channel::call(&self.socket(), VERSION, request, &[], limit).context("the sandbox's shim")
+    }
+
+    pub fn await_boot(&self) -> Result<Status> {
+        self.call(&Request::AwaitBoot, BOOT_TIME + ANSWER_TIME).map(|(status, _)| status)
+    }
+
+    pub fn start(&self, Workload { argv, env, cwd, user }: Workload) -> Result<()> {
+        self.call(&Request::Start { argv, env, cwd, user }, BOOT_TIME + ANSWER_TIME).map(drop)
+    }
+
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        self.call(&Request::Signal { signal }, ANSWER_TIME).map(drop)
+    }
+
+    pub fn watch(&self) -> Result<(Status, UnixStream)> {
+        self.call(&Request::Watch, ANSWER_TIME)
+    }
+
+    fn exit(&self) -> Option<Exit> {
+        serde_json::from_str(&files::read(&self.exit_file()).ok()?).ok()
+    }
+
+    /// Leaves no process of the sandbox, with the shim's help or without. Returns its account.
+    pub fn end(&self, id: &str) -> Result<Option<Exit>> {
+        if self.exit().is_none()
+            && let Ok((_, mut watched)) = self.watch()
+        {
+            self.call(&Request::Kill, ANSWER_TIME).ok();
+            std::io::copy(&mut watched, &mut std::io::sink()).ok();
+        }
+        let exit = self.exit();
+        if exit.is_none() && self.launch_file().exists() {
+            let root_flag = self.root_flag();
+            host::process::kill_strays(
+                |arguments| matches!(arguments, [_, role, dir] if role == "shim" && self.0 == *dir),
+            )?;
+            host::process::kill_strays(|arguments| arguments.contains(&root_flag))?;
+        }
+        // Where runsc puts its socket when the path to its state directory is too long for one.
+        files::remove(&Path::new("/var/run").join(format!("runsc-{id}.sock"))).ok();
+        Ok(exit)
+    }
+}

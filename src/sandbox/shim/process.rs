@@ -1,0 +1,199 @@
+//! The shim process. Its main thread alone kills and reaps; others ask it to by setting the alarm.
+
+use std::{
+    io::PipeWriter,
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::PathBuf,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use rustix::process::{Pid, Signal, WaitOptions};
+
+use super::{BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION, boot::Boot, pump::Pump};
+use crate::{
+    guest::protocol::{Message, Workload},
+    host::{channel, clock, files, lock, process, tool},
+    sandbox::output::{Stream, Writer},
+};
+
+/// A sandbox that is given no workload in this time has lost its agent, and is killed.
+const START_TIME: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+struct State {
+    status: Status,
+    start_error: Option<String>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    booted: Condvar,
+    /// Held for a whole exchange with the helper.
+    helper: Mutex<Option<UnixStream>>,
+    pump: Pump,
+    /// On CLOCK_BOOTTIME, which runs through a suspend and cannot be set.
+    alarm: TimerFd,
+}
+
+/// Standard input is the listening control socket.
+pub fn run(dir: PathBuf) -> Result<()> {
+    let shim = Shim(dir);
+    let launch: Launch = serde_json::from_str(&files::read(&shim.launch_file())?)?;
+    // runsc's processes outlive the command that starts them, and so come to us.
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let shared = Arc::new(Shared {
+        state: Mutex::new(State {
+            status: Status { shim_pid: own_pid(), ..Status::default() },
+            start_error: None,
+        }),
+        booted: Condvar::new(),
+        helper: Mutex::default(),
+        pump: Pump::default(),
+        alarm: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
+    });
+    launch.lease_deadline.map(|deadline| shared.kill_at(deadline)).transpose()?;
+
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (std::io::pipe()?, std::io::pipe()?);
+    // A workload that is not root must be able to open /dev/stdout.
+    [&stdout, &stderr].into_iter().try_for_each(|pipe| rustix::fs::fchmod(pipe, 0o666.into()))?;
+    let (writer, pumping) = (Writer::new(shim.output_dir(), launch.max_output_bytes), shared.clone());
+    let pump = thread::Builder::new()
+        .spawn(move || pumping.pump.run(vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], writer))?;
+    let (listener, serving) = (channel::inherited_listener()?, shared.clone());
+    thread::Builder::new().spawn(move || {
+        for stream in listener.incoming().map_while(Result::ok) {
+            let shared = serving.clone();
+            thread::Builder::new().spawn(move || shared.serve(stream)).ok();
+        }
+    })?;
+
+    let sandbox = shared.boot_and_wait(&shim, &launch, stdout_writer, stderr_writer);
+    let lease_expired = launch.lease_deadline.is_some_and(|deadline| clock::uptime() >= deadline);
+    let code = reap_all(sandbox.as_ref().ok().copied());
+    let preamble = tool::one_line(&pump.join().unwrap_or_default());
+    // A workload can end before the thread that started it has taken note.
+    let _no_exchange = lock(&shared.helper);
+    let state = lock(&shared.state);
+    let boot_error = sandbox.err().map(|error| {
+        if preamble.is_empty() { format!("{error:#}") } else { format!("{error:#}: {preamble}") }
+    });
+    let exit = Exit {
+        code: code.filter(|_| state.status.started),
+        start_error: boot_error.or(state.start_error.clone()),
+        lease_expired,
+    };
+    files::replace(&shim.exit_file(), serde_json::to_vec(&exit)?)
+}
+
+fn own_pid() -> i32 {
+    std::process::id().cast_signed()
+}
+
+/// Kills and reaps until no descendant is left, and returns how `sandbox` ended.
+fn reap_all(sandbox: Option<Pid>) -> Option<i32> {
+    let mut code = None;
+    loop {
+        // An unreaped child's id cannot be reused, so these are ours.
+        for child in process::children(own_pid()).into_iter().filter_map(Pid::from_raw) {
+            rustix::process::kill_process(child, Signal::KILL).ok();
+        }
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) if Some(pid) == sandbox => {
+                code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => thread::sleep(Duration::from_millis(2)),
+            Err(_) => return code,
+        }
+    }
+}
+
+impl Shared {
+    /// Returns the sandbox's process once it has ended, or is to be killed.
+    fn boot_and_wait(
+        &self,
+        shim: &Shim,
+        launch: &Launch,
+        stdout: PipeWriter,
+        stderr: PipeWriter,
+    ) -> Result<Pid> {
+        let booted =
+            Boot { shim, launch, alarm: self.alarm.as_fd(), began: Instant::now() }.run(stdout, stderr)?;
+        *lock(&self.helper) = Some(booted.channel);
+        {
+            let status = &mut lock(&self.state).status;
+            (status.sandbox_pid, status.hid_sysctls) =
+                (Some(booted.sandbox_pid.as_raw_pid()), booted.hid_sysctls);
+        }
+        self.booted.notify_all();
+        let ends = [booted.sandbox.as_fd(), self.alarm.as_fd()];
+        if process::first_ready(&ends, Some(START_TIME)).is_none() {
+            ensure!(lock(&self.state).status.started, "the agent never started the workload");
+            process::first_ready(&ends, None);
+        }
+        Ok(booted.sandbox_pid)
+    }
+
+    fn kill_at(&self, uptime: Duration) -> Result<()> {
+        Ok(self.alarm.set(Expiration::OneShot(uptime.into()), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?)
+    }
+
+    fn serve(&self, stream: UnixStream) {
+        let mut watching = false;
+        let answered = channel::answer(&stream, VERSION, |request, _| {
+            watching = matches!(request, Request::Watch);
+            self.obey(request).map(|()| lock(&self.state).status)
+        });
+        if watching && answered.is_ok() {
+            self.pump.add_watcher(stream);
+        }
+    }
+
+    fn obey(&self, request: Request) -> Result<()> {
+        match request {
+            Request::AwaitBoot => {
+                let waited = self.booted.wait_timeout_while(lock(&self.state), 2 * BOOT_TIME, |state| {
+                    state.status.sandbox_pid.is_none()
+                });
+                ensure!(
+                    !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out(),
+                    "the sandbox did not boot"
+                );
+                Ok(())
+            }
+            Request::Start { argv, env, cwd, user } => self.start(Workload { argv, env, cwd, user }),
+            Request::Signal { signal } => {
+                Ok(Message::Signal(signal)
+                    .write(lock(&self.helper).as_mut().context("it has not booted")?)?)
+            }
+            Request::Kill => self.kill_at(clock::uptime()),
+            Request::Watch => Ok(()),
+        }
+    }
+
+    fn start(&self, workload: Workload) -> Result<()> {
+        let mut helper = lock(&self.helper);
+        let channel = helper.as_mut().context("it has not booted")?;
+        if lock(&self.state).status.started {
+            bail!("the workload has been started already");
+        }
+        self.pump.hand_over_to_workload();
+        Message::Start(workload).write(channel)?;
+        let reply = Message::read(channel);
+        let mut state = lock(&self.state);
+        match reply {
+            Ok(Message::Failed(cause)) => {
+                Err(anyhow!(state.start_error.insert(tool::one_line(&cause)).clone()))
+            }
+            // Anything else may be the doing of a workload that is running already.
+            _ => {
+                state.status.started = true;
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The shim's care of the sandbox's stdout and stderr.
+
+use std::{
+    io::{PipeReader, Read, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use crate::{
+    host::{clock, lock, process::first_ready},
+    sandbox::output::{MAX_CHUNK_BYTES, Stream, Writer},
+};
+
+const MAX_PREAMBLE_BYTES: usize = 4096;
+/// One agent needs one. A few more cover those that died with the connection not yet reset.
+const MAX_WATCHERS: usize = 8;
+
+#[derive(Default)]
+pub struct Pump {
+    /// Until this is set, whatever comes is runsc's own complaint and not the workload's output.
+    workload_speaks: AtomicBool,
+    watchers: Mutex<Vec<UnixStream>>,
+}
+
+impl Pump {
+    pub fn hand_over_to_workload(&self) {
+        self.workload_speaks.store(true, Ordering::SeqCst);
+    }
+
+    pub fn add_watcher(&self, stream: UnixStream) {
+        let mut watchers = lock(&self.watchers);
+        watchers.retain(|watcher| first_ready(&[watcher.as_fd()], Some(std::time::Duration::ZERO)).is_none());
+        if watchers.len() < MAX_WATCHERS && stream.set_nonblocking(true).is_ok() {
+            watchers.push(stream);
+        }
+    }
+
+    /// Runs until both pipes have closed. Returns what runsc said before the workload started.
+    pub fn run(&self, mut pipes: Vec<(Stream, PipeReader)>, mut writer: Writer) -> String {
+        let (mut buffer, mut preamble) = (vec![0; MAX_CHUNK_BYTES], Vec::new());
+        while !pipes.is_empty() {
+            let Some(ready) =
+                first_ready(&pipes.iter().map(|(_, pipe)| pipe.as_fd()).collect::<Vec<_>>(), None)
+            else {
+                break;
+            };
+            // Taken out and put back last, so that a busy stream cannot starve the other.
+            let (stream, mut pipe) = pipes.remove(ready);
+            let Ok(length @ 1..) = pipe.read(&mut buffer) else { continue };
+            pipes.push((stream, pipe));
+            if self.workload_speaks.load(Ordering::SeqCst) {
+                writer.append(stream, &buffer[..length], clock::unix_millis());
+                // A watcher whose socket is full has been told often enough already.
+                lock(&self.watchers).iter().for_each(|mut watcher| drop(watcher.write(b".")));
+            } else {
+                preamble.extend(&buffer[..length.min(MAX_PREAMBLE_BYTES - preamble.len())]);
+            }
+        }
+        String::from_utf8_lossy(&preamble).into_owned()
+    }
+}

@@ -1,0 +1,223 @@
+//! One sandbox's life in the agent. A single task takes it from its record to its release.
+
+use std::{
+    os::unix::net::UnixStream,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::{io::AsyncReadExt, sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::{Manager, Phase, Record, output, shim::Shim};
+use crate::{
+    guest::protocol::Workload,
+    host::{blocking, clock, lock},
+    store::Store,
+};
+
+const SIGTERM: i32 = 15;
+/// Covers a boot that has to time out, and the clean-up after it.
+const KILL_TIME: Duration = Duration::from_secs(90);
+const RELEASE_RETRY: Duration = Duration::from_secs(10);
+
+pub struct Sandbox {
+    record: watch::Sender<Arc<Record>>,
+    /// Fires on new output, and on each change of the record.
+    activity: watch::Sender<()>,
+    kill: CancellationToken,
+    /// Its processes are gone or going, and it is about to be released.
+    ending: CancellationToken,
+    shim: Shim,
+    store: Arc<Store>,
+    changed: watch::Sender<()>,
+    updating: Mutex<()>,
+}
+
+impl Sandbox {
+    pub(super) fn new(record: Record, manager: &Manager) -> Arc<Self> {
+        Arc::new(Self {
+            shim: manager.machine.shim(&record.id),
+            record: watch::Sender::new(Arc::new(record)),
+            activity: watch::Sender::new(()),
+            kill: CancellationToken::new(),
+            ending: CancellationToken::new(),
+            store: manager.store.clone(),
+            changed: manager.changed.clone(),
+            updating: Mutex::default(),
+        })
+    }
+
+    pub fn record(&self) -> Arc<Record> {
+        self.record.borrow().clone()
+    }
+
+    pub fn watch_record(&self) -> watch::Receiver<Arc<Record>> {
+        self.record.subscribe()
+    }
+
+    pub fn watch_activity(&self) -> watch::Receiver<()> {
+        self.activity.subscribe()
+    }
+
+    pub fn read_output(&self, cursor: u64) -> std::io::Result<Vec<output::Chunk>> {
+        output::read(&self.shim.output_dir(), cursor)
+    }
+
+    pub async fn ended(&self) -> Arc<Record> {
+        self.watch_record().wait_for(|record| record.ending().is_some()).await.ok();
+        self.record()
+    }
+
+    /// Waits until it is either running undisturbed or over.
+    pub(super) async fn settled(&self) {
+        self.watch_record().wait_for(|record| record.phase != Phase::Starting).await.ok();
+        if self.ending.is_cancelled() || self.kill.is_cancelled() {
+            self.ended().await;
+        }
+    }
+
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        ensure!(self.record().phase == Phase::Active, "the sandbox is not running");
+        let shim = self.shim.clone();
+        blocking(move || shim.signal(signal)).await
+    }
+
+    /// SIGTERM, then a kill after `grace`. It runs to its end even if the caller goes away.
+    pub async fn stop(self: &Arc<Self>, grace: Duration) -> Result<Arc<Record>> {
+        let sandbox = self.clone();
+        let stopping = tokio::spawn(async move {
+            if sandbox.record().ending().is_none() && !sandbox.ending.is_cancelled() {
+                sandbox.update(|record| record.stop_requested = true).await;
+                if !grace.is_zero() && sandbox.signal(SIGTERM).await.is_ok() {
+                    timeout(grace, sandbox.ended()).await.ok();
+                }
+                sandbox.kill.cancel();
+            }
+            timeout(KILL_TIME, sandbox.ended()).await
+        });
+        stopping.await?.context("the sandbox has not ended yet; the agent keeps trying")
+    }
+
+    /// Stores the change, and then shows it. What has happened is shown even if it cannot be stored.
+    async fn update(self: &Arc<Self>, change: impl FnOnce(&mut Record) + Send + 'static) {
+        let sandbox = self.clone();
+        blocking(move || {
+            let _in_order = lock(&sandbox.updating);
+            let before = sandbox.record();
+            if before.released {
+                return;
+            }
+            let mut record =
+                Record { version: before.version + 1, updated_ms: clock::unix_millis(), ..(*before).clone() };
+            change(&mut record);
+            sandbox.store.put(&record).unwrap_or_else(|error| tracing::error!(id = record.id, "{error:#}"));
+            let is_news = !record.is_self_test() && record.phase != before.phase;
+            sandbox.record.send_replace(Arc::new(record));
+            sandbox.activity.send_replace(());
+            sandbox.changed.send_if_modified(|()| is_news);
+        })
+        .await;
+    }
+
+    /// With a `workload` the sandbox is new. Without, an earlier agent made it.
+    pub(super) async fn supervise(self: Arc<Self>, manager: Arc<Manager>, workload: Option<Workload>) {
+        let (record, adopted) = (self.record(), workload.is_none());
+        if record.ending().is_none() {
+            let running = match workload {
+                Some(workload) => self.launch(&manager, workload).await.map(Some),
+                None => self.adopt().await,
+            };
+            let failure = match running {
+                Ok(Some(watched)) => self.attend(watched).await.err(),
+                other => other.err(),
+            };
+            self.finish(&manager, failure).await;
+        }
+        // It stays charged until this succeeds.
+        while !self.record().released {
+            if self.release(&manager).await {
+                self.update(|record| record.released = true).await;
+            } else {
+                tokio::time::sleep(RELEASE_RETRY).await;
+            }
+        }
+        if adopted && record.is_self_test() {
+            blocking(move || manager.forget(&record.id)).await.ok();
+        }
+    }
+
+    async fn launch(self: &Arc<Self>, manager: &Arc<Manager>, workload: Workload) -> Result<UnixStream> {
+        let _turn = manager.boots.acquire().await;
+        let (sandbox, manager) = (self.clone(), manager.clone());
+        blocking(move || {
+            let go_on =
+                || (!sandbox.kill.is_cancelled()).then_some(()).context("it was stopped before it started");
+            go_on()?;
+            let watched = manager.machine.boot(&sandbox.record())?;
+            go_on()?;
+            sandbox.shim.start(workload).map(|()| watched)
+        })
+        .await
+    }
+
+    /// `None` if it has ended meanwhile, or is not to go on.
+    async fn adopt(&self) -> Result<Option<UnixStream>> {
+        let (shim, record) = (self.shim.clone(), self.record());
+        let watched = blocking(move || shim.watch()).await.ok().filter(|(status, _)| status.started);
+        ensure!(
+            watched.is_some() || record.phase == Phase::Active,
+            "the agent was restarted while the sandbox was starting"
+        );
+        Ok(watched.filter(|_| !record.stop_requested && !record.is_self_test()).map(|(_, stream)| stream))
+    }
+
+    /// Returns when the shim has ended, or the sandbox is to be killed.
+    async fn attend(self: &Arc<Self>, watched: UnixStream) -> Result<()> {
+        let record = self.record();
+        if record.phase != Phase::Active {
+            self.update(|record| record.phase = Phase::Active).await;
+        }
+        if let Some(environment) = &record.environment {
+            tracing::info!(id = record.id, image = ?environment.reference, "sandbox running");
+        }
+        watched.set_nonblocking(true)?;
+        let (mut watched, mut pokes) = (tokio::net::UnixStream::from_std(watched)?, [0; 256]);
+        while let Some(Ok(1..)) = self.kill.run_until_cancelled(watched.read(&mut pokes)).await {
+            self.activity.send_replace(());
+        }
+        Ok(())
+    }
+
+    /// The ending is shown after the clean-up, so a client that sees it can use the room at once.
+    async fn finish(self: &Arc<Self>, manager: &Arc<Manager>, failure: Option<anyhow::Error>) {
+        self.ending.cancel();
+        let (record, ending_manager) = (self.record(), manager.clone());
+        let (id, is_self_test) = (record.id.clone(), record.is_self_test());
+        let ending = blocking(move || ending_manager.machine.end(&record, failure)).await;
+        if !is_self_test {
+            tracing::info!(id, exit_code = ending.exit_code, detail = ending.message, "sandbox ended");
+        }
+        // The clean-up destroys the memory counters, so the verdict goes to disk before it.
+        let (store, judged) = (
+            self.store.clone(),
+            Record { phase: Phase::Stopped(ending.clone()), ..(*self.record()).clone() },
+        );
+        blocking(move || store.put(&judged)).await.ok();
+        let released = self.release(manager).await;
+        self.update(move |record| (record.phase, record.released) = (Phase::Stopped(ending), released)).await;
+    }
+
+    async fn release(&self, manager: &Arc<Manager>) -> bool {
+        let (record, manager) = (self.record(), manager.clone());
+        blocking(move || {
+            manager
+                .machine
+                .release(&record)
+                .inspect_err(|error| tracing::error!(id = record.id, "cannot clean up: {error:#}"))
+        })
+        .await
+        .is_ok()
+    }
+}

@@ -1,0 +1,73 @@
+//! Snapshots on the wire.
+
+use super::pb::capability::{self as pb, capability_evidence::Identity, capability_key::Kind};
+use crate::capability::{Evidence, Extension, Key, Observation, Snapshot};
+
+pub const SNAPSHOT_TYPE: &str = "axern.control.capability.v1.CapabilitySnapshot";
+
+pub fn snapshot(snapshot: &Snapshot) -> pb::CapabilitySnapshot {
+    pb::CapabilitySnapshot {
+        collected_at: Some(snapshot.collected_at.into()),
+        observations: snapshot.observations.iter().map(observation).collect(),
+    }
+}
+
+fn observation(observation: &Observation) -> pb::CapabilityObservation {
+    let kind = match &observation.key {
+        Key::Platform(platform) => Kind::Platform(*platform as i32),
+        Key::Extension(own) => Kind::Extension(extension(own)),
+    };
+    pb::CapabilityObservation {
+        key: Some(pb::CapabilityKey { kind: Some(kind) }),
+        state: observation.reason.state() as i32,
+        provider: observation.key.provider() as i32,
+        observed_at: Some(observation.observed_at.into()),
+        valid_until: observation.valid_until.map(Into::into),
+        evidence: observation.evidence.clone().map(evidence),
+        reason_code: observation.reason as i32,
+        reason: observation.explanation(),
+    }
+}
+
+pub fn extension(extension: &Extension) -> pb::ExtensionCapability {
+    pb::ExtensionCapability { name: extension.name().into(), value: extension.value().into() }
+}
+
+fn evidence(evidence: Evidence) -> pb::CapabilityEvidence {
+    let identity = match evidence {
+        Evidence::Boot { boot_id } => Identity::Boot(pb::BootEvidenceIdentity { boot_id }),
+        Evidence::Mount { boot_id, mount } => {
+            Identity::Mount(pb::MountEvidenceIdentity { boot_id, mount_identity: mount })
+        }
+        Evidence::Runtime { boot_id, runtime } => Identity::Runtime(pb::RuntimeEvidenceIdentity {
+            boot_id,
+            runtime_binary_digest: runtime.binary_digest,
+            runtime_config_digest: runtime.config_digest,
+        }),
+    };
+    pb::CapabilityEvidence { identity: Some(identity) }
+}
+
+/// The short names of an observation's state and reason code, such as `AVAILABLE`.
+pub fn names(observation: &Observation) -> (&'static str, &'static str) {
+    let state = pb::CapabilityState::try_from(observation.reason.state() as i32).unwrap_or_default();
+    let reason = pb::CapabilityReasonCode::try_from(observation.reason as i32).unwrap_or_default();
+    (
+        state.as_str_name().trim_start_matches("CAPABILITY_STATE_"),
+        reason.as_str_name().trim_start_matches("CAPABILITY_REASON_CODE_"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capability::Platform;
+
+    #[test]
+    fn the_catalogue_has_the_wires_names_and_numbers() {
+        for platform in Platform::ALL {
+            let name = pb::PlatformCapability::try_from(platform as i32).unwrap().as_str_name();
+            assert_eq!(name, format!("PLATFORM_CAPABILITY_{}", platform.name()));
+        }
+    }
+}

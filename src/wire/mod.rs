@@ -1,0 +1,54 @@
+//! The protobuf messages, and their translation to and from the agent's own types.
+
+pub mod capability;
+pub mod execution;
+pub mod run;
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+use prost_reflect::{DescriptorPool, DynamicMessage};
+
+#[allow(clippy::all, clippy::pedantic, dead_code)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/protos.rs"));
+}
+
+pub mod pb {
+    pub use super::generated::{
+        axern::{
+            control::{
+                capability::v1 as capability, common::v1 as common, environment::v1 as environment,
+                run::v1 as run,
+            },
+            node::sandbox::v1 as sandbox,
+            private::control::node::v1 as node,
+        },
+        holdfast::agent::v1 as agent,
+    };
+}
+
+static DESCRIPTORS: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| {
+    DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]).ok()
+});
+
+/// A message in proto3's JSON mapping. `name` is its full name.
+pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::Value> {
+    let descriptor = DESCRIPTORS
+        .as_ref()
+        .and_then(|pool| pool.get_message_by_name(name))
+        .context("unknown message type")?;
+    Ok(serde_json::to_value(DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?)
+}
+
+/// Counts and sizes are signed on the wire.
+pub fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+pub fn timestamp(unix_ms: u64) -> prost_types::Timestamp {
+    (UNIX_EPOCH + Duration::from_millis(unix_ms)).into()
+}
