@@ -1,0 +1,44 @@
+PREFIX ?= /usr/local
+CARGO ?= cargo
+BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: build deps run run-vm test lint install
+.NOTPARALLEL:
+
+build:
+	$(CARGO) build --release --locked
+
+deps:
+	@scripts/deps
+
+run: deps build
+	@$(SUDO) scripts/demo $(BINARY)
+
+run-vm:
+	@scripts/deps vm
+	@scripts/build-test-vm
+	@$(MAKE) --no-print-directory build
+	@scripts/vm.py $(BINARY)
+
+# PYTEST_ARGS='-k egress' narrows the end-to-end tests.
+test:
+	@scripts/deps vm test
+	@scripts/build-test-image
+	@scripts/build-test-vm
+	@$(MAKE) --no-print-directory build
+	$(CARGO) test --release --locked --lib
+	@tests/run $(BINARY) $(PYTEST_ARGS)
+
+lint:
+	@scripts/deps lint
+	@scripts/lint
+
+# Does not build, so that it can run under sudo, which has no cargo.
+install:
+	@test -x $(BINARY) || { echo 'run `make build` first' >&2; exit 1; }
+	install -D -m 755 $(BINARY) $(DESTDIR)$(PREFIX)/bin/holdfast
+	install -d $(DESTDIR)$(PREFIX)/lib/systemd/system
+	for unit in systemd/*.service; do \
+	    sed 's|/usr/local/bin/|$(PREFIX)/bin/|' $$unit >$(DESTDIR)$(PREFIX)/lib/systemd/system/$${unit##*/}; \
+	done

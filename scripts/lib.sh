@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Shared by the scripts in this directory. Source it.
+
+set -euo pipefail
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# What the tests download and build. Delete it to start afresh.
+assets=${HOLDFAST_ASSETS:-$repo/target/assets}
+PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
+
+say() {
+    printf '==> %s\n' "$*" >&2
+}
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if [[ $EUID -eq 0 ]]; then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the named packages that are missing.
+need_packages() {
+    local package missing=()
+    command -v apt-get >/dev/null || die "this set-up needs Debian or Ubuntu; elsewhere, install the equivalents of: $*"
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    # An unrelated source may be broken; the install says so if it matters.
+    as_root apt-get -qq update || true
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Debian's packages, from Debian's own archive, whatever the host's sources are.
+debian_tree() {
+    need_packages mmdebstrap debian-archive-keyring
+    as_root mmdebstrap --quiet --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+        --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+        --dpkgopt='path-exclude=/usr/share/locale/*' "$@"
+}
+
+# Runs the function $2 with an empty work directory, unless the asset $1 is there and was made by
+# this version of the calling script. The function leaves the asset in the work directory as "out".
+build_asset() {
+    local target=$assets/$1 recipe work
+    recipe=$(cat "$0" "${@:3}" | sha256sum)
+    [[ -d $target && $(cat "$target.recipe" 2>/dev/null) == "$recipe" ]] && return 0
+    mkdir -p "$assets"
+    work=$(mktemp -d "$assets/work.XXXXXX")
+    chmod 755 "$work"
+    # shellcheck disable=SC2064
+    trap "as_root rm -rf --one-file-system '$work'" EXIT
+    mkdir "$work/out"
+    "$2" "$work"
+    # The user must be able to remove it again.
+    as_root chown -R "$(id -u):$(id -g)" "$work/out"
+    rm -rf "$target"
+    mv "$work/out" "$target"
+    echo "$recipe" >"$target.recipe"
+}

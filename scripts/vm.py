@@ -1,0 +1,148 @@
+#!/usr/bin/env python3
+"""The test VM, under software emulation and with no network. As a program, it runs the demo there."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parent.parent
+ASSETS = Path(os.environ.get("HOLDFAST_ASSETS") or REPO / "target/assets")
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable no_timer_check"
+)
+BOOT_SECONDS = 180
+
+
+class Vm:
+    """A guest with holdfast and runsc installed. Files in `share` are in its /share."""
+
+    def __init__(self, binary: Path, cpu: str = "max", kernel_arguments: Sequence[str] = ()) -> None:
+        runsc = shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
+        if runsc is None:
+            raise FileNotFoundError("runsc is not installed; run `make deps`")
+        self.share = Path(tempfile.mkdtemp(prefix="holdfast-vm."))
+        self._names = (f"job{number}" for number in itertools.count())
+        shutil.copy(binary, self.share / "holdfast")
+        shutil.copy(runsc, self.share / "runsc")
+        options = {
+            # Emulation on several threads hangs now and then.
+            "-accel": "tcg,thread=single",
+            "-cpu": cpu,
+            "-m": "2048",
+            "-nic": "none",
+            "-display": "none",
+            "-kernel": f"{ASSETS}/vm/vmlinuz",
+            "-initrd": f"{ASSETS}/vm/initrd",
+            "-append": " ".join([KERNEL_ARGUMENTS, "systemd.unit=jobs.service", *kernel_arguments]),
+            "-drive": f"file={ASSETS}/vm/disk,format=raw,if=virtio,snapshot=on",
+            "-virtfs": f"local,path={self.share},mount_tag=share,security_model=none",
+        }
+        serial_ports = ["-serial", f"file:{self.share}/console", "-serial", "stdio"]
+        self._qemu = subprocess.Popen(
+            [
+                "qemu-system-x86_64",
+                "-nodefaults",
+                "-no-reboot",
+                *itertools.chain(*options.items()),
+                *serial_ports,
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> "Vm":
+        try:
+            self._wait_until((self.share / "ready").exists, BOOT_SECONDS)
+            self.run("install /share/holdfast /share/runsc /usr/local/bin/").check_returncode()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._qemu.kill()
+        self._qemu.communicate()
+        shutil.rmtree(self.share)
+
+    def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done():
+            if self._qemu.poll() is not None or time.monotonic() > deadline:
+                console = self._text("console")[-2000:]
+                raise TimeoutError(f"the VM ended or did not answer in {seconds} s; its console:\n{console}")
+            time.sleep(0.05)
+
+    def _text(self, name: str) -> str:
+        path = self.share / name
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def start(self, script: str) -> str:
+        """Starts a bash script as root, and returns the job's name."""
+        name = next(self._names)
+        (self.share / f"{name}.sh").write_text(script)
+        assert self._qemu.stdin is not None
+        self._qemu.stdin.write(f"{name}\n".encode())
+        self._qemu.stdin.flush()
+        return name
+
+    def output(self, job: str) -> str:
+        return self._text(f"{job}.out")
+
+    def has_ended(self, job: str) -> bool:
+        return self._text(f"{job}.code").endswith("\n") or self._qemu.poll() is not None
+
+    def finish(self, job: str, seconds: float = 300) -> "subprocess.CompletedProcess[str]":
+        self._wait_until(lambda: self._text(f"{job}.code").endswith("\n"), seconds)
+        code = int(self._text(f"{job}.code"))
+        return subprocess.CompletedProcess(
+            self._text(f"{job}.sh"), code, self.output(job), self._text(f"{job}.err")
+        )
+
+    def run(self, script: str, seconds: float = 300) -> "subprocess.CompletedProcess[str]":
+        return self.finish(self.start(script), seconds)
+
+    def start_demo(self) -> str:
+        shutil.copy(REPO / "scripts/demo", self.share)
+        return self.start("echo $$ >/run/demo.pid; exec bash /share/demo /usr/local/bin/holdfast 2>&1")
+
+    def stop_demo(self, job: str) -> "subprocess.CompletedProcess[str]":
+        self.run("kill $(cat /run/demo.pid)")
+        return self.finish(job)
+
+
+def demonstrate(vm: Vm) -> int:
+    job, shown = vm.start_demo(), ""
+    try:
+        while not vm.has_ended(job):
+            time.sleep(0.2)
+            # The demo's closing hints are for a shell on its own machine.
+            text, _, hints = vm.output(job).partition(" Meanwhile, try:")
+            text += "\n" if hints else ""
+            print(text[len(shown) :], end="", flush=True)
+            shown = text
+    except KeyboardInterrupt:
+        print("\nStopping the agent and the VM.")
+        return vm.stop_demo(job).returncode
+    return 1
+
+
+def main() -> int:
+    print(
+        "Booting the test VM. It is emulated, so all of this is much slower than on a real node.", flush=True
+    )
+    try:
+        with Vm(Path(sys.argv[1])) as vm:
+            return demonstrate(vm)
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

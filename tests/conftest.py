@@ -1,0 +1,79 @@
+"""The test process is the node. tests/run gives it namespaces of its own, and this checks that."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import images  # noqa: E402
+from support.agent import Agent  # noqa: E402
+from support.outside import RESOLVER, Outside  # noqa: E402
+from support.pki import Authority  # noqa: E402
+from support.system import sh  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolation(tmp_path_factory):
+    if any(link["addr_info"] for link in json.loads(sh("ip -j address"))):
+        pytest.exit("these tests change the network and the mounts; start them with `make test`", 2)
+    resolv_conf = tmp_path_factory.mktemp("etc") / "resolv.conf"
+    resolv_conf.write_text(f"nameserver {RESOLVER}\n")
+    # On many hosts /etc/resolv.conf is a link into /run.
+    real = Path("/etc/resolv.conf").resolve()
+    sh(f"""
+        ip link set lo up
+        sysctl -qw net.ipv4.conf.all.forwarding=0 net.ipv4.conf.default.forwarding=0
+        mount -t tmpfs tmpfs /run
+        test -e {real} || install -D /dev/null {real}
+        mount --bind {resolv_conf} {real}
+        if test -d /etc/holdfast; then mount -t tmpfs tmpfs /etc/holdfast; fi
+    """)
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("pki") / "test-ca")
+
+
+@pytest.fixture(scope="session")
+def outside(authority):
+    return Outside(authority)
+
+
+@pytest.fixture(scope="session")
+def debian(tmp_path_factory):
+    return images.oci_image(tmp_path_factory.mktemp("debian"), [images.debian_layer()], Cmd=["bash"])
+
+
+@pytest.fixture(scope="session")
+def busybox_layer():
+    return images.busybox_layer()
+
+
+@pytest.fixture(scope="session")
+def busybox(tmp_path_factory, busybox_layer):
+    return images.oci_image(tmp_path_factory.mktemp("busybox"), [busybox_layer])
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory, outside):
+    """One agent with the default settings, for the tests of a file to share."""
+    shared = Agent(tmp_path_factory.mktemp("agent"))
+    yield shared.start()
+    shared.close()
+
+
+@pytest.fixture
+def new_agent(tmp_path_factory, outside):
+    """Makes agents for one test, not yet started."""
+    made = []
+
+    def make(config="", **options):
+        made.append(Agent(tmp_path_factory.mktemp("agent"), config, **options))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()

@@ -1,0 +1,121 @@
+"""An agent under test, and its command line."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import grpc
+
+from .system import wait_for
+
+BINARY = Path(os.environ["HOLDFAST_BINARY"])
+RUNSC = shutil.which("runsc")
+
+
+def holdfast(*arguments, env=None, **options):
+    options = {"capture_output": True, "text": True, "timeout": 120, "stdin": subprocess.DEVNULL} | options
+    return subprocess.run([BINARY, *map(str, arguments)], env=os.environ | (env or {}), **options)
+
+
+def capabilities(status):
+    return {capability["name"]: capability for capability in status["capabilities"]}
+
+
+def runsc_wrapper(path, body):
+    """A runsc that first runs `body`, which may change "$@". It replaces whatever is at `path`."""
+    draft = path.with_suffix(".new")
+    draft.write_text(f'#!/bin/bash\n{body}\nexec {RUNSC} "$@"\n')
+    draft.chmod(0o755)
+    return draft.rename(path)
+
+
+class Agent:
+    def __init__(self, home, config="", state_dir=None, **variables):
+        home.mkdir(parents=True, exist_ok=True)
+        self.state_dir = state_dir or home / "state"
+        self.socket, self.log, self.config = home / "sock", home / "log", home / "config.toml"
+        self.config.write_text(f'node_id = "n1"\nstate_dir = "{self.state_dir}"\n{config}\n')
+        self.env = {"HOLDFAST_SOCKET": str(self.socket)}
+        self.variables = {name: str(value) for name, value in variables.items()}
+        self.process = None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            command = [BINARY, "serve", "--config", self.config]
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.env | self.variables)
+
+        def ready():
+            assert self.process.poll() is None, self.log.read_text()
+            return self.status().get("readyAfterSeconds")
+
+        wait_for(ready, 90, self.log.read_text)
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(120)
+
+    def close(self):
+        """Ends every sandbox and the agent, whatever state the test left them in."""
+        if self.process is None:
+            return
+        self.process.send_signal(signal.SIGCONT)
+        if self.process.poll() is not None:
+            self.start()
+        if running := [sandbox["id"] for sandbox in self.ps()]:
+            self.cli("stop", "-t", "0", *running)
+        code, self.process = self.stop(), None
+        assert code == 0, self.log.read_text()
+        assert "panicked" not in self.log.read_text()
+
+    def cli(self, *arguments, **options):
+        return holdfast(*arguments, env=self.env, **options)
+
+    def popen(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        terminal = {"TERM": "xterm"}
+        return subprocess.Popen(
+            [BINARY, *map(str, arguments)], env=os.environ | terminal | self.env, **options
+        )
+
+    def run(self, image, script, *flags):
+        return self.cli("run", *flags, image, "--", "sh", "-c", script)
+
+    def output(self, image, script, *flags):
+        done = self.run(image, script, *flags)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def detach(self, image, script, *flags):
+        return self.output(image, script, "-d", *flags).strip()
+
+    def status(self):
+        return json.loads(self.cli("status", "--json").stdout)
+
+    def capability(self, name):
+        return capabilities(self.status())[name]
+
+    def wait_for_reason(self, name, *codes, seconds=40):
+        def found():
+            capability = self.capability(name)
+            return capability if capability["reasonCode"] in codes else None
+
+        return wait_for(found, seconds, lambda: self.cli("status").stdout)
+
+    def ps(self, *flags):
+        return json.loads(self.cli("ps", "--json", *flags).stdout)
+
+    def sandbox(self, sandbox_id):
+        return next(sandbox for sandbox in self.ps("--all") if sandbox["id"] == sandbox_id)
+
+    def wait_for_output(self, sandbox_id, text):
+        def logs():
+            return self.cli("logs", sandbox_id).stdout
+
+        wait_for(lambda: text in logs(), describe=logs)
+
+    def channel(self):
+        return grpc.insecure_channel(f"unix:{self.socket}", options=[("grpc.default_authority", "localhost")])

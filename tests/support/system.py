@@ -1,0 +1,57 @@
+"""Small helpers for commands, waiting, and what the kernel holds."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+HAS_CGROUP_V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+
+
+def sh(script):
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, f"{script}\n{done.stderr}"
+    return done.stdout
+
+
+def wait_for(condition, seconds=30, describe=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s\n{describe()}"
+        time.sleep(0.05)
+    return value
+
+
+def processes_mentioning(path):
+    """Command lines by process id."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            arguments = (entry / "cmdline").read_bytes().decode(errors="replace").split("\0")
+        except OSError:
+            continue
+        if any(str(path) in argument for argument in arguments) and int(entry.name) != os.getpid():
+            found[int(entry.name)] = arguments
+    return found
+
+
+def footprint(state_dir):
+    """All that an agent with this state directory could leave on the host."""
+    loops = [path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file") if path.exists()]
+    return {
+        "mounts": [
+            line for line in Path("/proc/self/mounts").read_text().splitlines() if str(state_dir) in line
+        ],
+        "loop devices": [file for file in loops if str(state_dir) in file],
+        "processes": list(processes_mentioning(state_dir).values()),
+        "links": sorted(link["ifname"] for link in json.loads(sh("ip -j link"))),
+        "tables": sh("nft list tables"),
+        "forwarding": sh("grep -r . /proc/sys/net/ipv4/conf/*/forwarding"),
+        "cgroups": sorted(path.name for path in Path("/sys/fs/cgroup").glob("holdfast-*")),
+    }
+
+
+def assert_returns_to(baseline, state_dir):
+    """The kernel frees loop devices and namespaces a moment after their last use."""
+    wait_for(lambda: footprint(state_dir) == baseline, 10, lambda: f"{footprint(state_dir)}\nwas\n{baseline}")

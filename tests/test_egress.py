@@ -1,0 +1,255 @@
+"""Egress policies, from a Debian sandbox. Each denial is checked against the test host's own record."""
+
+import hashlib
+import json
+import socket
+
+import pytest
+
+from support.outside import NODE, PRIVATE, RESOLVER, WEB, Outside, encode_name, in_namespace
+from support.system import sh
+
+STRICT = ["--allow-domain", "api.test", "--allow-cidr", f"{WEB}/32,tcp,7000"]
+EXCHANGE = """
+import socket, sys
+with socket.create_connection((sys.argv[1], 80), 5) as connection:
+    connection.sendall(sys.argv[2].encode())
+    print(connection.makefile().read())
+"""
+DATAGRAM = """
+import socket, sys
+with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+    udp.settimeout(5)
+    udp.connect((sys.argv[1], int(sys.argv[2])))
+    udp.send(bytes.fromhex(sys.argv[3]))
+    try:
+        print(udp.recv(2048).hex())
+    except ConnectionRefusedError:
+        print("refused")
+"""
+
+
+@pytest.fixture
+def curl(agent, debian, outside):
+    """Runs curl in a sandbox. Returns its exit code, its output, its own timing and what arrived."""
+
+    def run(flags, arguments):
+        outside.arrivals()
+        script = f'echo "$CA" >/ca; curl -sS --fail-with-body -m 10 --cacert /ca -w "\\n%{{time_total}}" {arguments}'
+        done = agent.run(debian, script, "-e", f"CA={outside.ca}", *flags)
+        body, _, seconds = done.stdout.rpartition("\n")
+        return done.returncode, body + done.stderr, float(seconds), outside.arrivals()
+
+    return run
+
+
+@pytest.fixture
+def python(agent, debian, outside):
+    def run(flags, program, *arguments):
+        outside.arrivals()
+        done = agent.cli("run", *flags, debian, "--", "python3", "-c", program, *arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip(), outside.arrivals()
+
+    return run
+
+
+def besides_lookups_of(name, packets):
+    return [packet for packet in packets if not (packet.port == 53 and encode_name(name) in packet.payload)]
+
+
+@pytest.mark.parametrize(
+    ("url", "port"), [("http://api.test", 80), ("https://api.test", 443), (f"http://{WEB}:7000", 7000)]
+)
+def test_what_is_allowed_arrives(curl, url, port):
+    code, output, _, arrived = curl(STRICT, f"{url}/page")
+    assert (code, output) == (0, f"hello {url.split('//')[1]}/page\n")
+    assert {(packet.source, packet.port) for packet in besides_lookups_of("api.test", arrived)} == {
+        (NODE, port)
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("http://other.test", "Could not resolve host"),
+        ("http://myapi.test", "Could not resolve host"),
+        (f"--resolve other.test:80:{WEB} http://other.test", "other.test is not allowed"),
+        (f"--resolve other.test:443:{WEB} https://other.test", "access denied"),
+        ("-H 'Host: other.test' http://api.test", "other.test is not allowed"),
+        (f"http://{WEB}", "403"),
+        (f"-k https://{WEB}", "access denied"),
+        (f"--resolve api.test:80:{RESOLVER} http://api.test", f"api.test does not resolve to {RESOLVER}"),
+        ("http://api.test:7001", "Couldn't connect"),
+        (f"http://{RESOLVER}:7000", "Couldn't connect"),
+        ("-p -x http://api.test:80 http://other.test", "403"),
+    ],
+)
+def test_what_is_denied_fails_at_once_and_nothing_arrives(curl, arguments, words):
+    code, output, seconds, arrived = curl(STRICT, arguments)
+    assert code != 0 and words in output and seconds < 1
+    assert besides_lookups_of("api.test", arrived) == []
+
+
+def test_a_wildcard_covers_what_is_below_and_an_alias_needs_no_rule_for_its_target(curl):
+    flags = ["--allow-domain", " *.API.test", "--allow-domain", "alias.test"]
+    codes = {
+        name: curl(flags, f"https://{name}")[0]
+        for name in ("x.api.test", "api.test", "alias.test", "edge.cdn.test")
+    }
+    assert codes == {"x.api.test": 0, "api.test": 6, "alias.test": 0, "edge.cdn.test": 6}
+
+
+def test_every_request_on_a_connection_is_checked(python):
+    requests = "".join(
+        f"GET /{n} HTTP/1.1\r\nHost: {host}.test\r\n\r\n" for n, host in enumerate(["api", "api", "other"])
+    )
+    output, arrived = python(STRICT, EXCHANGE, "api.test", requests)
+    assert output.index("hello api.test/0") < output.index("hello api.test/1") < output.index("403 Forbidden")
+    assert not any(b"other.test" in packet.payload for packet in arrived)
+
+
+def test_only_an_upgrade_that_the_server_accepts_ends_the_checking(python):
+    def upgrade(to):
+        return python(
+            STRICT,
+            EXCHANGE,
+            "api.test",
+            f"GET / HTTP/1.1\r\nHost: api.test\r\nUpgrade: {to}\r\n\r\nnot http\r\n\r\n",
+        )
+
+    assert upgrade("echo")[0].endswith("not http")
+    output, arrived = upgrade("declined")
+    assert "403 Forbidden" in output and not any(b"not http" in packet.payload for packet in arrived)
+
+
+@pytest.mark.parametrize(
+    "how", ["-T /body http://api.test", "-T - http://api.test </body", "-T /body https://api.test"]
+)
+def test_large_bodies_arrive_whole(agent, debian, outside, how):
+    script = f'echo "$CA" >/ca; seq 1000000 >/body; curl -sS -m 30 --cacert /ca {how}'
+    expected = hashlib.sha256(sh("seq 1000000").encode()).hexdigest()
+    assert agent.output(debian, script, "-e", f"CA={outside.ca}", *STRICT).strip() == expected
+
+
+def test_udp_passes_only_by_a_rule_for_udp(python):
+    flags = [*STRICT, "--allow-cidr", f"{WEB},udp,7001"]
+    assert python(flags, DATAGRAM, WEB, "7001", "c0ffee")[0] == "c0ffee"
+    for port in ("7000", "443"):
+        assert python(flags, DATAGRAM, WEB, port, "c0ffee") == ("refused", [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"), [([*STRICT, "--allow-cidr", "0.0.0.0/0,udp,53"], 3), (["--deny-dns", "other.test"], 5)]
+)
+def test_a_denied_name_goes_to_no_server_whichever_is_asked(python, flags, code):
+    def look_up(name):
+        query = bytes.fromhex("000101000001000000000000") + encode_name(name) + bytes.fromhex("00010001")
+        reply, arrived = python(flags, DATAGRAM, RESOLVER, "53", query.hex())
+        return bytes.fromhex(reply)[3] & 15, len(arrived)
+
+    assert look_up("api.test") == (0, 1)
+    assert look_up("OTHER.test") == (code, 0)
+
+
+def test_dns_deny_follows_aliases_and_blocks_nothing_else(curl):
+    flags = ["--deny-dns", "*.cdn.test"]
+    assert [
+        curl(flags, url)[0] for url in ("http://alias.test", "https://other.test", f"http://{WEB}:7001")
+    ] == [6, 0, 0]
+
+
+def test_deny_all_has_no_link_and_no_policy_is_unrestricted(curl):
+    assert curl([], f"http://other.test:7001 http://{PRIVATE}")[0] == 0
+    for url in ("http://api.test", f"http://{WEB}:7001"):
+        code, _, seconds, arrived = curl(["--deny-all"], url)
+        assert code != 0 and seconds < 1 and arrived == []
+
+
+def test_an_allowed_name_at_a_private_address_needs_more(curl):
+    code, output, _, arrived = curl(["--allow-domain", "private.test"], "http://private.test")
+    assert code != 0 and "network.allow_private_addresses" in output
+    assert besides_lookups_of("private.test", arrived) == []
+    assert (
+        curl(["--allow-domain", "private.test", "--allow-cidr", f"{PRIVATE},tcp,80"], "http://private.test")[
+            0
+        ]
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--allow-cidr", "0.0.0.0/0,tcp,1-65535"], ["--allow-domain", "node.test"]]
+)
+def test_the_node_is_out_of_reach_under_every_policy(curl, flags):
+    with socket.create_server((NODE, 80)) as listener:
+        code, _, seconds, _ = curl(flags, "http://node.test" if "node.test" in flags else f"http://{NODE}")
+        assert code in (7, 22) and seconds < 1
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_sandboxes_reach_neither_each_other_nor_the_test_target(agent, busybox):
+    server = agent.detach(
+        busybox, "echo page >/index.html; httpd -h /; hostname -i; wget -qO- $(hostname -i); sleep 600"
+    )
+    agent.wait_for_output(server, "page")
+    neighbour = agent.cli("logs", server).stdout.split()[0]
+    target = json.loads(sh(f"nsenter --net={agent.state_dir}/network/target ip -j -4 address show eth0"))
+    for address in (neighbour, target[0]["addr_info"][0]["local"]):
+        done = agent.run(busybox, f"timeout 2 wget -qO- {address}")
+        assert done.returncode != 0 and done.stdout == ""
+
+
+def test_the_node_does_not_become_a_router_for_others(agent, outside):
+    sh(f"""
+        ip netns add behind
+        ip link add lan type veth peer eth0 netns behind
+        ip address add 203.0.113.1/24 dev lan
+        ip -n behind address add 203.0.113.2/24 dev eth0
+        ip link set lan up
+        ip -n behind link set eth0 up
+        ip -n outside route add 203.0.113.0/24 via {NODE}
+    """)
+
+    def udp():
+        return socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+
+    try:
+        with (
+            in_namespace("/run/netns/behind", udp) as listener,
+            in_namespace(Outside.NAMESPACE, udp) as stranger,
+            udp() as node,
+        ):
+            listener.bind(("", 7000))
+            listener.settimeout(5)
+            stranger.sendto(b"from the stranger", ("203.0.113.2", 7000))
+            node.sendto(b"from the node", ("203.0.113.2", 7000))
+            assert listener.recv(100) == b"from the node"
+            listener.settimeout(0.5)
+            with pytest.raises(TimeoutError):
+                listener.recv(100)
+    finally:
+        sh("ip link delete lan; ip netns delete behind")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'\ufeff[strict]\r\nallowed_domains = [" API.Test "]\r\nallowed_cidrs = ["{WEB}/32, TCP, 7000"]\r\n',
+        json.dumps(
+            {
+                "strict": {
+                    "allowedDomains": ["api.test"],
+                    "allowedCidrs": [{"cidr": WEB, "protocol": "tcp", "ports": [7000]}],
+                }
+            }
+        ),
+    ],
+    ids=["toml", "json"],
+)
+def test_a_policy_file_does_what_the_flags_do(curl, tmp_path, text):
+    (tmp_path / "policy").write_bytes(text.encode())
+    urls = ("https://api.test", f"http://{WEB}:7000", f"http://{WEB}:7001")
+    assert [curl(["--policy", tmp_path / "policy"], url)[0] for url in urls] == [0, 0, 7]

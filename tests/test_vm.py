@@ -1,0 +1,169 @@
+"""cgroup v2, systemd and KVM, in emulated guests that have no network."""
+
+import json
+import shlex
+
+import pytest
+
+from support import images
+from support.agent import BINARY, capabilities
+from support.contract import assert_valid_status
+from support.system import sh, wait_for
+from vm import REPO, Vm
+
+MEMORY = "RUNSC_MEMORY_HARD_LIMIT"
+NESTED = "holdfast.example/nested-virtualization=true"
+BUSYBOX, DEBIAN = "oci:/share/busybox", "oci:/share/debian"
+GROUPS = "/sys/fs/cgroup/system.slice/holdfast-cgroup.service/holdfast-*/sandboxes"
+TOUCH = "print(len(b'x' * ({} << 20)) >> 20)"
+
+
+def output(vm, script):
+    done = vm.run(f"set -e\n{script}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def found_by(vm, command):
+    done = vm.run(command)
+    assert done.stdout, done.stderr
+    assert_valid_status(json.loads(done.stdout))
+    return capabilities(json.loads(done.stdout))
+
+
+def start_service(vm, busybox_layer):
+    images.oci_image(vm.share / "busybox", [busybox_layer])
+    sh(f"make -C {REPO} install BINARY={BINARY} DESTDIR={vm.share}/staged")
+    output(
+        vm, "cp -r /share/staged/usr/local/lib /usr/local/; systemctl daemon-reload; systemctl start holdfast"
+    )
+
+
+@pytest.fixture(scope="class")
+def node(busybox_layer):
+    """A guest with swap, whose agent runs from the shipped units."""
+    with Vm(BINARY) as vm:
+        images.oci_image(vm.share / "debian", [images.debian_layer()])
+        output(vm, "fallocate -l 1G /swap; chmod 600 /swap; mkswap -q /swap; swapon /swap")
+        start_service(vm, busybox_layer)
+        yield vm
+
+
+class TestWithCgroupV2:
+    def test_everything_is_proven(self, node):
+        found = found_by(node, "holdfast status --json")
+        assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], (
+            found
+        )
+        assert found[NESTED]["seen"] == "a vCPU ran guest instructions"
+        assert node.run("holdfast status").returncode == 0
+
+    def test_memory_within_the_limit_works_and_400_mib_under_128_is_killed(self, node):
+        run = f"holdfast run --memory 128Mi {DEBIAN} --"
+        assert output(node, f'{run} python3 -c "{TOUCH.format(40)}"') == "40\n"
+        in_a_child = shlex.quote(f'python3 -c "{TOUCH.format(400)}"; echo survived')
+        for command in (f'python3 -c "{TOUCH.format(400)}"', f"sh -c {in_a_child}"):
+            done = node.run(f"{run} {command}")
+            assert (done.returncode, done.stdout) == (137, "") and "MEMORY_LIMIT_EXCEEDED" in done.stderr
+            latest = json.loads(output(node, "holdfast ps --all --json"))[0]
+            assert (latest["exitCode"], latest["diagnostic"]) == (137, "MEMORY_LIMIT_EXCEEDED")
+
+    def test_an_exit_code_of_137_is_not_taken_for_the_memory_limit(self, node):
+        done = node.run(f"holdfast run --memory 64Mi {BUSYBOX} sh -c 'kill -9 $$'")
+        assert (done.returncode, done.stderr) == (137, "")
+
+    def test_sandboxes_without_a_limit_cannot_take_the_node_down(self, node):
+        allocatable = json.loads(output(node, "holdfast status --json"))["capacity"]["allocatable"][
+            "memoryBytes"
+        ]
+        assert int(output(node, f"cat {GROUPS}/memory.max")) == allocatable
+        done = node.run(f"holdfast run {BUSYBOX} dd if=/dev/zero of=/dev/hog bs=1M count=3000")
+        assert done.returncode == 137 and "sandboxes together ran out of memory" in done.stderr
+
+    def test_the_cpu_limit_throttles(self, node):
+        sandbox = output(node, f"holdfast run -d --cpu 250m {BUSYBOX} sh -c 'while :; do :; done'").strip()
+        usage = f"sed -n 's/usage_usec //p' {GROUPS}/{sandbox}/cpu.stat; cut -d' ' -f1 /proc/uptime"
+        used, began, used_later, ended = map(float, output(node, f"{usage}; sleep 4; {usage}").split())
+        output(node, f"holdfast stop -t 0 {sandbox}")
+        assert 0.1 < (used_later - used) / 1e6 / (ended - began) < 0.3
+
+    def test_the_pids_limit_refuses_a_fork_and_spares_the_sandbox(self, node):
+        forks = "for i in $(seq 40); do sleep 600 & echo $i; done"
+        done = node.run(f"holdfast run --pids-limit 16 {BUSYBOX} sh -c {shlex.quote(forks)}")
+        assert "can't fork" in done.stderr and 10 <= int(done.stdout.split()[-1]) < 16
+
+    def test_limits_are_in_the_kernel_and_outlive_a_restart_and_a_reload(self, node):
+        hog = "trap 'dd if=/dev/zero of=/dev/null bs=400M count=1' TERM; echo up; while :; do sleep 1; done"
+        sandbox = output(
+            node, f"holdfast run -d --memory 128Mi --cpu 0.5 {BUSYBOX} sh -c {shlex.quote(hog)}"
+        ).strip()
+        output(node, "systemctl daemon-reload; systemctl restart holdfast")
+        files = f"cd {GROUPS}/{sandbox}; cat memory.max memory.swap.max memory.oom.group cpu.max pids.max"
+        assert output(node, files).split("\n")[:5] == [str(128 << 20), "0", "1", "50000 100000", "6400"]
+        assert "-1" not in output(
+            node,
+            f"for pid in $(cat {GROUPS}/{sandbox}/cgroup.procs); do cat /proc/$pid/oom_score_adj || :; done",
+        )
+        output(node, f"holdfast stop -t 60 {sandbox}")
+        assert (
+            json.loads(output(node, "holdfast ps --all --json"))[0]["diagnostic"] == "MEMORY_LIMIT_EXCEEDED"
+        )
+
+    @pytest.mark.parametrize(
+        ("sabotage", "words"),
+        [
+            ("echo $$ >/sys/fs/cgroup/cgroup.procs", "outside the sandbox's"),
+            (
+                "[[ $* == *create* ]] && echo max >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max",
+                "memory.max reads max",
+            ),
+        ],
+        ids=["leaves the cgroup", "lifts the limit"],
+    )
+    def test_a_runsc_that_escapes_the_limit_loses_the_capability(self, node, sabotage, words):
+        (node.share / "wrapper").write_text(f'#!/bin/bash\n{sabotage}\nexec /usr/local/bin/runsc "$@"\n')
+        found = found_by(
+            node, "install /share/wrapper /wrapper; HOLDFAST_RUNSC=/wrapper holdfast probe --json"
+        )
+        assert found["CGROUP_V2_MEMORY_CONTROLLER"]["state"] == "AVAILABLE"
+        assert found[MEMORY]["state"] == "UNAVAILABLE" and words in found[MEMORY]["seen"]
+
+    def test_the_demo_and_that_nothing_is_left(self, node):
+        output(node, "systemctl stop holdfast")
+        demo = node.start_demo()
+        wait_for(
+            lambda: "The agent is up" in node.output(demo) or node.has_ended(demo),
+            300,
+            lambda: node.output(demo),
+        )
+        done = node.stop_demo(demo)
+        assert done.returncode == 0 and "every required capability proven" in done.stdout
+        assert "MEMORY_LIMIT_EXCEEDED" in done.stdout and "hello from holdfast's test target" in done.stdout
+        leftovers = "find /sys/fs/cgroup -name 'holdfast-??????'; losetup; nft list tables; pgrep -a runsc || :; ip -o link | grep -v ' lo:' || :"
+        assert output(node, leftovers) == ""
+
+
+def test_a_kernel_booted_without_the_memory_controller_and_a_cpu_without_svm(busybox_layer):
+    with Vm(BINARY, cpu="max,-svm", kernel_arguments=["cgroup_disable=memory"]) as vm:
+        start_service(vm, busybox_layer)
+        found = found_by(vm, "holdfast status --json")
+        assert (
+            found[MEMORY]["state"] == "UNAVAILABLE"
+            and "booted with cgroup_disable=memory" in found[MEMORY]["seen"]
+        )
+        assert "remove cgroup_disable=memory" in found[MEMORY]["mend"]
+        assert found[NESTED]["state"] == "UNAVAILABLE" and "neither vmx nor svm" in found[NESTED]["seen"]
+        assert vm.run(f"holdfast run --memory 128Mi {BUSYBOX} true").returncode == 125
+        assert output(vm, f"holdfast run --cpu 1 {BUSYBOX} echo ran") == "ran\n"
+
+
+def test_hybrid_cgroups(busybox_layer):
+    hybrid = ["systemd.unified_cgroup_hierarchy=0", "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"]
+    with Vm(BINARY, kernel_arguments=hybrid) as vm:
+        start_service(vm, busybox_layer)
+        found = found_by(vm, "holdfast status --json")
+        assert found[MEMORY]["state"] == "UNAVAILABLE" and "hybrid mode" in found[MEMORY]["seen"]
+        assert "systemd.unified_cgroup_hierarchy=1" in found[MEMORY]["mend"]
+        assert vm.run(f"holdfast run --memory 128Mi {BUSYBOX} true").returncode == 125
+        assert output(vm, f"holdfast run {BUSYBOX} echo ran") == "ran\n"
+        assert output(vm, "find /sys/fs/cgroup -name 'holdfast-??????'") == ""
