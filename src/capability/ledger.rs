@@ -238,7 +238,7 @@ fn derive(platform: Platform, probed: &Snapshot) -> Observation {
         valid_until: None,
         evidence: None,
         seen: format!("follows from {}", names.join(" and ")),
-        mend: String::new(),
+        mend: missing.map(|need| format!("mend {} first", need.name())).unwrap_or_default(),
         cause: missing.map(|need| Key::from(*need)),
     }
 }

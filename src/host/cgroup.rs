@@ -63,7 +63,11 @@ pub fn why_missing(controller: &str) -> Fault {
         );
     }
     let arguments = procfs::cmdline().unwrap_or_default();
-    match arguments.iter().find(|word| word.starts_with("cgroup_disable=") && word.contains(controller)) {
+    match arguments
+        .iter()
+        .map(|word| word.trim())
+        .find(|word| word.starts_with("cgroup_disable=") && word.contains(controller))
+    {
         Some(word) => Fault::new(
             format!("cgroup v2 has no {controller} controller: the kernel was booted with {word}"),
             grub(&format!("remove {word} from")),
@@ -125,7 +129,11 @@ impl Tree {
         }
         self.system().create()?;
         if self.root.offers("memory") {
+            // Not with `limit`, whose group kill would take every sandbox for the excess of one.
             self.sandboxes().write("memory.max", &allocatable_memory.to_string())?;
+            if self.sandboxes().accounts_for_swap()? {
+                self.sandboxes().write("memory.swap.max", "0")?;
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::process::CommandExt,
     },
+    path::Path,
     process::Command,
     time::{Duration, Instant},
 };
@@ -23,7 +24,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
-use super::{cgroup::Group, sys, tool};
+use super::{cgroup::Group, files, sys, tool};
 
 /// One process, held by descriptor so that a reused id cannot be mistaken for it.
 #[derive(Debug)]
@@ -75,6 +76,16 @@ pub fn detach(command: &mut Command, group: Option<&Group>) -> Result<()> {
     });
     sys::detach_child(command, procs.transpose()?);
     Ok(())
+}
+
+/// Calls `spawn`, whose child and all of its descendants are then the first that the kernel kills
+/// when the machine runs out of memory. The score is inherited, so it is ours for that moment.
+pub fn spawn_expendable<T>(spawn: impl FnOnce() -> Result<T>) -> Result<T> {
+    let score = Path::new("/proc/self/oom_score_adj");
+    let own = files::read(score)?;
+    files::write(score, "1000")?;
+    let child = spawn();
+    files::write(score, own).and(child)
 }
 
 /// Starts a process that outlives the agent. The runtime reaps it if it ends first.

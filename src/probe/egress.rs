@@ -20,7 +20,13 @@ use crate::{
     capability::{Fault, Finding, Platform},
     egressd::{TEST_ZONE, client_hello, dns},
     guest::exercise::{Outcome, Step},
-    host::{facts, network::Network, network::plan::DNS_PORT},
+    host::{
+        facts,
+        network::{
+            Network,
+            plan::{DNS_PORT, Names},
+        },
+    },
     policy::Policy,
     sandbox::Request,
 };
@@ -47,7 +53,8 @@ pub struct Test {
     pub policy: Policy,
     checks: Vec<Check>,
     proof: &'static str,
-    transit_link: String,
+    /// For traffic that should have passed and did not.
+    mend: String,
 }
 
 /// Builds the checks of one test.
@@ -173,12 +180,19 @@ impl Test {
             Platform::StrictSelfTest => sheet.strict(),
             _ => sheet.bridge(),
         }?;
-        Ok(Self {
-            policy: policy.map_err(|cause| anyhow!(cause))?,
-            checks: sheet.checks,
-            proof,
-            transit_link: network.transit_link().into(),
-        })
+        let Names { transit_link, target_link, .. } = network.names();
+        let advice = match capability {
+            Platform::NetworkBridge => format!(
+                "for Docker's or ufw's: sudo iptables -I FORWARD -i {transit_link} -j ACCEPT && \
+                 sudo iptables -I FORWARD -o {transit_link} -j ACCEPT"
+            ),
+            _ => format!(
+                "let this machine send on {target_link}: sudo iptables -I OUTPUT -o {target_link} -j ACCEPT"
+            ),
+        };
+        let mend =
+            format!("the agent reloads its own rules. If this lasts, look for another firewall; {advice}");
+        Ok(Self { policy: policy.map_err(|cause| anyhow!(cause))?, checks: sheet.checks, proof, mend })
     }
 
     /// Tells the target what to look for, and returns the steps to perform.
@@ -219,11 +233,7 @@ impl Test {
                 Some(Outcome::Error(cause)) => &format!("failed: {cause}"),
                 _ => "was never sent",
             };
-            let link = &self.transit_link;
-            let mend = format!(
-                "the agent reloads its own rules. If this lasts, another firewall is in the way; for Docker's or ufw's: \
-                 sudo iptables -I FORWARD -i {link} -j ACCEPT && sudo iptables -I FORWARD -o {link} -j ACCEPT"
-            );
+            let mend = self.mend.clone();
             let seen = format!("on the way to the test target, {} {result}", check.what);
             // A forbidden packet that neither arrived nor was refused may just have been lost.
             return if allowed(check) {
@@ -282,8 +292,7 @@ mod tests {
             Sheet { gateway: Ipv4Addr::LOCALHOST, target: Ipv4Addr::LOCALHOST, checks: Vec::new() };
         sheet.plain("allowed", Step::Udp, 1, Expect::Greeting).unwrap();
         sheet.plain("forbidden", Step::Udp, 2, Expect::Refusal).unwrap();
-        let test =
-            Test { policy: Policy::DenyAll, checks: sheet.checks, proof: "", transit_link: String::new() };
+        let test = Test { policy: Policy::DenyAll, checks: sheet.checks, proof: "", mend: String::new() };
         let good = [Outcome::Reply(GREETING.into()), Outcome::Refused];
         assert!(matches!(test.judge(&good, &[true, false]), Finding::Proven(_)));
         assert!(

@@ -125,10 +125,12 @@ impl Manager {
         // A sandbox that is starting may not have taken its share of the disk yet.
         let starting = held.iter().filter(|record| record.phase == Phase::Starting);
         let promised: u64 = starting.map(|record| record.spec.charge.ephemeral_storage_bytes).sum();
+        // Output is kept on the same disk, and each of these, and the next, may yet write all of its share.
+        let output = self.machine.config.sandbox.max_output.saturating_mul(held.len() as u64 + 1);
         Ok(Room {
             allocatable: budget.allocatable,
             committed: held.iter().map(|record| record.spec.charge).sum(),
-            free_disk_bytes: budget.free_disk_bytes.saturating_sub(promised),
+            free_disk_bytes: budget.free_disk_bytes.saturating_sub(promised).saturating_sub(output),
             slots: self
                 .machine
                 .config

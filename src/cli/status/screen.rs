@@ -127,7 +127,9 @@ impl Screen {
                     .for_each(|one| self.row(one, "└ ", ""));
             }
             self.paragraph("  Cause: ", BOLD, &first.seen);
-            first.mend.iter().for_each(|mend| self.paragraph("  Mend:  ", BOLD, mend));
+            // Left to the terminal to wrap, so that a command in it can be copied whole.
+            self.lines
+                .extend(first.mend.as_ref().map(|mend| self.paint(BOLD, "  Mend:  ") + &printable(mend)));
         }
         self.lines.push(String::new());
         available.into_iter().chain(disabled).for_each(|one| self.row(one, "", &one.seen));

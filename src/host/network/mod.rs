@@ -85,9 +85,8 @@ impl Network {
         self.settings.sandbox_cidr.hostmask().to_bits() - 2
     }
 
-    /// The link on which the sandboxes' traffic enters the host.
-    pub fn transit_link(&self) -> &str {
-        &self.names.transit_link
+    pub fn names(&self) -> &Names {
+        &self.names
     }
 
     pub fn wiring(&self) -> Result<Arc<Wiring>> {
@@ -122,7 +121,7 @@ impl Network {
         script += &rules::fill_set("holdfast", "node", &addresses);
         script.extend(state.ports.values().map(|port| rules::add_port(port, wiring.target_address)));
         wiring.gateway.enter(|| nft(&script)).context("cannot load the gateway's rules")?;
-        let opened = rules::fill_set(&self.names.table, "opened", &state.opened);
+        let opened = rules::guard_links(&self.names, &state.opened);
         nft(&(rules::host(&self.names, self.settings.egressd_uid) + &opened))
             .context("cannot load the host's rules")?;
         state.node_addresses = addresses;
@@ -193,7 +192,7 @@ impl Network {
         let indexes: Vec<u32> =
             links.iter().filter_map(|link| nix::net::if_::if_nametoindex(link.as_str()).ok()).collect();
         if indexes != state.opened {
-            nft(&rules::fill_set(&self.names.table, "opened", &indexes))?;
+            nft(&rules::guard_links(&self.names, &indexes))?;
             state.opened = indexes;
         }
         links

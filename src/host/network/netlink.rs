@@ -82,9 +82,13 @@ impl Netlink {
 
     /// A pair of links, both down: `name` here, and `eth0` with `far_mac` in `far`.
     pub fn add_veth(&self, name: &str, far: &Netns, far_mac: [u8; 6], mtu: u32) -> Result<()> {
+        // udev replaces an address that the kernel chose, after the far end may have learnt it.
+        let mut near_mac = far_mac;
+        near_mac[1] += 1;
         let peer =
             LinkUnspec::new_with_name(super::FAR_END).setns_by_fd(far.fd()).address(far_mac.into()).mtu(mtu);
         let pair = LinkVeth::new(name, super::FAR_END)
+            .address(near_mac.into())
             .mtu(mtu)
             .set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
         change(format_args!("create the veth {name}"), self.0.link().add(pair.build()).execute())

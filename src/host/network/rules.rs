@@ -45,6 +45,13 @@ pub fn fill_set<T: Display>(table: &str, set: &str, elements: &[T]) -> String {
     }
 }
 
+/// Lists the host's links that may forward replies only. With br_netfilter, frames that merely
+/// cross a bridge look forwarded from that bridge to itself, and those are not ours to stop.
+pub fn guard_links(names: &Names, indexes: &[u32]) -> String {
+    let pairs: Vec<String> = indexes.iter().map(|index| format!("{index} . {index}")).collect();
+    fill_set(&names.table, "opened", indexes) + &fill_set(&names.table, "opened_both_ways", &pairs)
+}
+
 /// The gateway with no sandbox in it. `internal` are its own ranges.
 pub fn gateway(internal: &[Ipv4Net]) -> String {
     let fresh = delete_table("inet", "holdfast") + &delete_table("bridge", "holdfast");
@@ -156,6 +163,7 @@ pub fn host(names: &Names, egressd_uid: u32) -> String {
 table inet {table} {{
   set protected {{ type ipv4_addr; flags interval; elements = {{ {protected} }}; }}
   set opened {{ type iface_index; }}
+  set opened_both_ways {{ type iface_index . iface_index; }}
   {REFUSE}
   chain input {{
     type filter hook input priority -10;
@@ -170,6 +178,7 @@ table inet {table} {{
     iifname "{target}" drop
     oifname {{ "{transit}", "{target}" }} drop
     iif @opened ct status dnat accept
+    meta iifkind "bridge" iif . oif @opened_both_ways accept
     iif @opened drop
   }}
   chain egressd {{

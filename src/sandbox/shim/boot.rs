@@ -57,7 +57,8 @@ impl Boot<'_> {
         create.arg("--bundle").arg(&self.shim.0).arg("--pid-file").arg(&pid_file).arg(&self.launch.id);
         create.stdin(OwnedFd::from(helpers_end)).stdout(stdout).stderr(stderr);
         process::detach(&mut create, self.launch.cgroup.as_ref())?;
-        let child = create.spawn().with_context(|| format!("cannot run {}", self.launch.runsc.display()))?;
+        let child = process::spawn_expendable(|| Ok(create.spawn()?))
+            .with_context(|| format!("cannot run {}", self.launch.runsc.display()))?;
         drop(create);
         let status = self.finish(child, "runsc create")?;
         ensure!(status.success(), "runsc create failed ({status})");
