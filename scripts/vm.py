@@ -33,7 +33,8 @@ class Vm:
         options = {
             # Emulation on several threads hangs now and then.
             "-accel": "tcg,thread=single",
-            "-cpu": cpu,
+            # With five-level paging and no svm, QEMU reports an address width that breaks readlink.
+            "-cpu": f"{cpu},-la57",
             "-m": "2048",
             "-nic": "none",
             "-display": "none",

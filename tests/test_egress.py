@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -253,3 +254,27 @@ def test_a_policy_file_does_what_the_flags_do(curl, tmp_path, text):
     (tmp_path / "policy").write_bytes(text.encode())
     urls = ("https://api.test", f"http://{WEB}:7000", f"http://{WEB}:7001")
     assert [curl(["--policy", tmp_path / "policy"], url)[0] for url in urls] == [0, 0, 7]
+
+
+@pytest.mark.skipif(not Path("/proc/sys/net/bridge").exists(), reason="br_netfilter is not loaded")
+def test_frames_that_cross_one_of_the_nodes_own_bridges_are_left_alone(new_agent):
+    sh("""
+        sysctl -qw net.bridge.bridge-nf-call-iptables=1
+        ip link add guests up type bridge
+        ip address add 203.0.113.1/24 dev guests
+        for n in 2 3; do
+            ip netns add guest$n
+            ip link add guest$n up master guests type veth peer eth0 netns guest$n
+            ip -n guest$n address add 203.0.113.$n/24 dev eth0
+            ip -n guest$n link set eth0 up
+        done
+    """)
+    try:
+        new_agent().start()
+        assert sh("sysctl -n net.ipv4.conf.guests.forwarding") == "1\n"
+        with in_namespace("/run/netns/guest2", lambda: socket.create_server(("", 7000))):
+            in_namespace(
+                "/run/netns/guest3", lambda: socket.create_connection(("203.0.113.2", 7000), 5)
+            ).close()
+    finally:
+        sh("ip link delete guests; for n in 2 3; do ip link delete guest$n; ip netns delete guest$n; done")

@@ -77,8 +77,11 @@ class TestWithCgroupV2:
             "memoryBytes"
         ]
         assert int(output(node, f"cat {GROUPS}/memory.max")) == allocatable
-        done = node.run(f"holdfast run {BUSYBOX} dd if=/dev/zero of=/dev/hog bs=1M count=3000")
+        neighbour = output(node, f"holdfast run -d {BUSYBOX} sleep 600").strip()
+        done = node.run(f"holdfast run {BUSYBOX} dd if=/dev/zero of=/dev/null bs=1900M count=1")
         assert done.returncode == 137 and "sandboxes together ran out of memory" in done.stderr
+        assert [one["id"] for one in json.loads(output(node, "holdfast ps --json"))] == [neighbour]
+        output(node, f"holdfast stop -t 0 {neighbour}")
 
     def test_the_cpu_limit_throttles(self, node):
         sandbox = output(node, f"holdfast run -d --cpu 250m {BUSYBOX} sh -c 'while :; do :; done'").strip()
@@ -100,10 +103,8 @@ class TestWithCgroupV2:
         output(node, "systemctl daemon-reload; systemctl restart holdfast")
         files = f"cd {GROUPS}/{sandbox}; cat memory.max memory.swap.max memory.oom.group cpu.max pids.max"
         assert output(node, files).split("\n")[:5] == [str(128 << 20), "0", "1", "50000 100000", "6400"]
-        assert "-1" not in output(
-            node,
-            f"for pid in $(cat {GROUPS}/{sandbox}/cgroup.procs); do cat /proc/$pid/oom_score_adj || :; done",
-        )
+        scores = f"for pid in $(<{GROUPS}/{sandbox}/cgroup.procs); do cat /proc/$pid/oom_score_adj || :; done"
+        assert set(output(node, scores).split()) == {"1000"}
         output(node, f"holdfast stop -t 60 {sandbox}")
         assert (
             json.loads(output(node, "holdfast ps --all --json"))[0]["diagnostic"] == "MEMORY_LIMIT_EXCEEDED"
@@ -139,7 +140,13 @@ class TestWithCgroupV2:
         done = node.stop_demo(demo)
         assert done.returncode == 0 and "every required capability proven" in done.stdout
         assert "MEMORY_LIMIT_EXCEEDED" in done.stdout and "hello from holdfast's test target" in done.stdout
-        leftovers = "find /sys/fs/cgroup -name 'holdfast-??????'; losetup; nft list tables; pgrep -a runsc || :; ip -o link | grep -v ' lo:' || :"
+        leftovers = """
+            find /sys/fs/cgroup -name 'holdfast-??????'
+            losetup
+            nft list tables
+            pgrep -a runsc || :
+            ip -o link | grep -v ' lo:' || :
+        """
         assert output(node, leftovers) == ""
 
 
@@ -151,7 +158,7 @@ def test_a_kernel_booted_without_the_memory_controller_and_a_cpu_without_svm(bus
             found[MEMORY]["state"] == "UNAVAILABLE"
             and "booted with cgroup_disable=memory" in found[MEMORY]["seen"]
         )
-        assert "remove cgroup_disable=memory" in found[MEMORY]["mend"]
+        assert "remove cgroup_disable=memory from" in found[MEMORY]["mend"]
         assert found[NESTED]["state"] == "UNAVAILABLE" and "neither vmx nor svm" in found[NESTED]["seen"]
         assert vm.run(f"holdfast run --memory 128Mi {BUSYBOX} true").returncode == 125
         assert output(vm, f"holdfast run --cpu 1 {BUSYBOX} echo ran") == "ran\n"
