@@ -278,3 +278,21 @@ def test_frames_that_cross_one_of_the_nodes_own_bridges_are_left_alone(new_agent
             ).close()
     finally:
         sh("ip link delete guests; for n in 2 3; do ip link delete guest$n; ip netns delete guest$n; done")
+
+
+def test_a_sandbox_has_a_cap_on_open_connections_and_gets_closed_ones_back(new_agent, debian):
+    program = f"""if True:
+        import socket, time
+        for _ in range(2):
+            held = []
+            try:
+                while len(held) < 200:
+                    held.append(socket.create_connection(("{WEB}", 7000), 5))
+            except ConnectionRefusedError:
+                print(len(held))
+            for connection in held:
+                connection.close()
+            time.sleep(1)
+    """
+    done = new_agent("[network]\nmax_connections = 64").start().cli("run", debian, "python3", "-c", program)
+    assert [50 < int(count) <= 64 for count in done.stdout.split()] == [True, True], done.stdout + done.stderr

@@ -55,9 +55,20 @@ pub struct Config {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Capacity {
-    pub memory_reserve: u64,
-    pub storage_reserve: u64,
+    memory_reserve: Option<u64>,
+    storage_reserve: Option<u64>,
     pub max_sandboxes: usize,
+}
+
+/// The default reserves shrink on a small machine, which they would otherwise take whole.
+impl Capacity {
+    pub fn memory_reserve(&self, memory_bytes: u64) -> u64 {
+        self.memory_reserve.unwrap_or((memory_bytes / 4 / MIB).clamp(128, 512) * MIB)
+    }
+
+    pub fn storage_reserve(&self, disk_bytes: u64) -> u64 {
+        self.storage_reserve.unwrap_or(GIB.min(disk_bytes / 10))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -139,7 +150,7 @@ impl Config {
             nested_virtualization: values::nested_virtualization("holdfast.example")?,
             extensions: Vec::new(),
             labels: BTreeMap::new(),
-            capacity: Capacity { memory_reserve: 512 * MIB, storage_reserve: GIB, max_sandboxes: 256 },
+            capacity: Capacity { memory_reserve: None, storage_reserve: None, max_sandboxes: 256 },
             sandbox: Sandbox {
                 default_memory_request: 256 * MIB,
                 default_ephemeral_storage: 256 * MIB,
@@ -229,6 +240,14 @@ pub mod tests {
                       memory_reserve = '0.5 GIB'\r\n[network]\r\nupstream_dns = '198.51.100.53:53 '\r\n\
                       expose_test_target = 'TRUE'\r\n[control_plane]\r\nendpoint = ' HTTP://LocalHost:24000/'\r\n";
         assert_eq!(parse(untidy).unwrap(), parse(tidy).unwrap());
+    }
+
+    #[test]
+    fn the_default_reserves_fit_the_machine_and_given_ones_are_exact() {
+        let default = parse("").unwrap().capacity;
+        assert_eq!([GIB / 4, GIB, 64 * GIB].map(|size| default.memory_reserve(size) / MIB), [128, 256, 512]);
+        assert_eq!([1000 * MIB, 64 * GIB].map(|size| default.storage_reserve(size)), [100 * MIB, GIB]);
+        assert_eq!(parse("capacity.memory_reserve = '2Gi'").unwrap().capacity.memory_reserve(GIB), 2 * GIB);
     }
 
     #[test]

@@ -223,8 +223,8 @@ impl Images {
     }
 
     fn allowance(&self) -> Result<Allowance> {
-        let free =
-            disk::usage(&self.layout.root)?.free_bytes.saturating_sub(self.config.capacity.storage_reserve);
+        let disk = disk::usage(&self.layout.root)?;
+        let free = disk.free_bytes.saturating_sub(self.config.capacity.storage_reserve(disk.total_bytes));
         // The unpacked tree and its EROFS copy exist side by side for a moment.
         Ok(Allowance::new(&self.config.images, free / 2))
     }

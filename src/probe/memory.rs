@@ -10,7 +10,7 @@ use crate::{
     sandbox::{Amounts, Diagnostic, Request},
 };
 
-/// The two steps together stay within the smallest reserve, even if the limit does nothing.
+/// Within the smallest reserve. The steps are small too, in case the limit does nothing.
 const LIMIT_MIB: usize = 96;
 const WITHIN_MIB: usize = 16;
 const BEYOND_MIB: usize = 160;

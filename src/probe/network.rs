@@ -19,8 +19,7 @@ use crate::{
     sandbox::Machine,
 };
 
-const MEND: &str =
-    "the kernel needs veth, bridge and nftables with NAT, conntrack and reject; see: sudo dmesg";
+const MEND: &str = "the kernel needs veth, bridge and nftables with NAT, conntrack, connlimit, fib and reject; see: sudo dmesg";
 
 #[derive(Default)]
 pub struct Health {

@@ -34,13 +34,14 @@ impl Budget {
             ephemeral_storage_bytes: disk.total_bytes,
         };
         let inherited_memory_limit = cgroups.and_then(Tree::inherited_memory_limit);
-        let memory_reserve = cgroups.map_or(0, |_| settings.memory_reserve);
+        let memory_reserve = cgroups.map_or(0, |_| settings.memory_reserve(memory.mem_total));
+        let storage_reserve = settings.storage_reserve(disk.total_bytes);
         let allocatable = Resources {
             memory_bytes: memory
                 .mem_total
                 .min(inherited_memory_limit.unwrap_or(u64::MAX))
                 .saturating_sub(memory_reserve),
-            ephemeral_storage_bytes: disk.total_bytes.saturating_sub(settings.storage_reserve),
+            ephemeral_storage_bytes: disk.total_bytes.saturating_sub(storage_reserve),
             ..capacity
         };
         Ok(Self {
@@ -49,7 +50,7 @@ impl Budget {
             memory_capped: cgroups.is_some(),
             inherited_memory_limit,
             memory_reserve,
-            free_disk_bytes: disk.free_bytes.saturating_sub(settings.storage_reserve),
+            free_disk_bytes: disk.free_bytes.saturating_sub(storage_reserve),
         })
     }
 }

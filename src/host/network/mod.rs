@@ -119,7 +119,12 @@ impl Network {
             forwarding::host_addresses()?.into_iter().map(|(_, address)| address).collect::<Vec<_>>();
         let mut script = rules::gateway(&[self.settings.sandbox_cidr, self.settings.internal_cidr]);
         script += &rules::fill_set("holdfast", "node", &addresses);
-        script.extend(state.ports.values().map(|port| rules::add_port(port, wiring.target_address)));
+        script.extend(
+            state
+                .ports
+                .values()
+                .map(|port| rules::add_port(port, wiring.target_address, self.settings.max_connections)),
+        );
         wiring.gateway.enter(|| nft(&script)).context("cannot load the gateway's rules")?;
         let opened = rules::guard_links(&self.names, &state.opened);
         nft(&(rules::host(&self.names, self.settings.egressd_uid) + &opened))
@@ -230,7 +235,9 @@ impl Network {
             let _no_rebuild = lock(&self.state);
             // A rebuild since the reservation has added the port already.
             let script = format!("add chain inet holdfast {name}\nflush chain inet holdfast {name}\n");
-            wiring.gateway.enter(|| nft(&(script + &rules::add_port(port, wiring.target_address))))?;
+            wiring.gateway.enter(|| {
+                nft(&(script + &rules::add_port(port, wiring.target_address, self.settings.max_connections)))
+            })?;
         }
         let namespace = Netns::ensure(path)?;
         wiring.netlink.add_veth(&name, &namespace, mac_for(port.address), wiring.mtu)?;

@@ -119,13 +119,15 @@ fn elements(verb: &str, port: &Port) -> String {
 }
 
 /// One chain, which sees only the first packet of each connection, and its elements.
-pub fn add_port(port: &Port, target: Ipv4Addr) -> String {
+pub fn add_port(port: &Port, target: Ipv4Addr, max_connections: usize) -> String {
     let unless_target = if port.sees_target { format!("ip daddr != {target} ") } else { String::new() };
     let mut rules = vec![
         format!("ct mark set {}", port.serial),
         format!("meta l4proto {{ tcp, udp }} th dport {DNS_PORT} goto inspect"),
         format!("{unless_target}ip daddr @closed goto refuse"),
         "ip daddr @node goto refuse".into(),
+        // Each connection takes a place in the host's own conntrack table, which the node needs too.
+        format!("ct count over {max_connections} goto refuse"),
     ];
     for rule in port.policy.cidrs().iter().filter(|rule| rule.net.addr().is_ipv4()) {
         rules.push(format!(
