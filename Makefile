@@ -13,7 +13,7 @@ deps:
 	@scripts/deps
 
 run: deps build
-	@$(SUDO) scripts/demo $(BINARY)
+	@$(SUDO) scripts/demo $(BINARY) $(or $(HOLDFAST_ASSETS),target/assets)/busybox/busybox
 
 run-vm:
 	@scripts/deps vm

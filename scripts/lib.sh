@@ -61,4 +61,6 @@ build_asset() {
     rm -rf "$target"
     mv "$work/out" "$target"
     echo "$recipe" >"$target.recipe"
+    as_root rm -rf --one-file-system "$work"
+    trap - EXIT
 }

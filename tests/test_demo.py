@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from support.agent import BINARY, holdfast
+from support.images import BUSYBOX
 from support.system import HAS_CGROUP_V2, assert_returns_to, footprint, wait_for
 from vm import REPO
 
@@ -17,7 +18,7 @@ def test_the_demo_meets_each_limit_sends_nothing_out_and_ctrl_c_removes_it_all(o
     outside.arrivals()
     with log.open("w") as output:
         demo = subprocess.Popen(
-            [REPO / "scripts/demo", BINARY], stdout=output, stderr=output, start_new_session=True
+            [REPO / "scripts/demo", BINARY, BUSYBOX], stdout=output, stderr=output, start_new_session=True
         )
     try:
         wait_for(lambda: "The agent is up" in log.read_text(), 90, log.read_text)

@@ -84,7 +84,7 @@ def test_a_compressed_archive_by_a_relative_path(agent, fresh, tmp_path):
 
 
 def test_a_directory_is_packed_again_when_it_changes(agent, tmp_path):
-    sh(f"cd {tmp_path}; mkdir bin; cp /bin/busybox bin/cat")
+    sh(f"cd {tmp_path}; mkdir bin; cp {images.BUSYBOX} bin/cat")
     for word in ("one", "two"):
         (tmp_path / "word").write_text(word)
         assert agent.cli("run", f"rootfs:{tmp_path}", "cat", "/word").stdout == word

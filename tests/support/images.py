@@ -8,11 +8,11 @@ import os
 import subprocess
 import tarfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from vm import ASSETS
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+BUSYBOX = ASSETS / "busybox/busybox"
 LAYER = "application/vnd.oci.image.layer.v1.tar"
 
 
@@ -62,13 +62,9 @@ def layer(*entries, compression=None):
 
 
 def busybox_layer():
-    applets = subprocess.run(
-        ["/bin/busybox", "--list"], capture_output=True, text=True, check=True
-    ).stdout.split()
+    applets = subprocess.run([BUSYBOX, "--list"], capture_output=True, text=True, check=True).stdout.split()
     links = [symlink(f"bin/{applet}", "busybox") for applet in applets if applet != "busybox"]
-    return layer(
-        entry("bin/busybox", Path("/bin/busybox").read_bytes(), mode=0o755), *links, compression="gzip"
-    )
+    return layer(entry("bin/busybox", BUSYBOX.read_bytes(), mode=0o755), *links, compression="gzip")
 
 
 def debian_layer():
