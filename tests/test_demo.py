@@ -17,9 +17,9 @@ def test_the_demo_meets_each_limit_sends_nothing_out_and_ctrl_c_removes_it_all(o
     before, directories, log = footprint(WORK), set(Path("/var/tmp").iterdir()), tmp_path / "log"
     outside.arrivals()
     with log.open("w") as output:
-        demo = subprocess.Popen(
-            [REPO / "scripts/demo", BINARY, BUSYBOX], stdout=output, stderr=output, start_new_session=True
-        )
+        # A suite that was started in the background has SIGINT ignored, and a terminal's Ctrl-C is not.
+        command = ["env", "--default-signal=INT", REPO / "scripts/demo", BINARY, BUSYBOX]
+        demo = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
         wait_for(lambda: "The agent is up" in log.read_text(), 90, log.read_text)
         assert holdfast("run", "-d", busybox, "sleep", "600").returncode == 0
