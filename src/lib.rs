@@ -45,3 +45,6 @@ mod report;
 mod api;
 
 pub mod cli;
+
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, internal};
+use super::{Api, Replies, Reply, egress_log, internal};
 use crate::{
+    egressd::log::{Cursor, suggest},
     host::blocking,
     report::status,
     wire::pb::agent::{self as pb, agent_server::Agent},
@@ -13,6 +14,8 @@ use crate::{
 
 #[tonic::async_trait]
 impl Agent for Api {
+    type ReadEgressLogStream = Replies<pb::EgressLogEntry>;
+
     async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
         let api = self.clone();
         let json = blocking(move || {
@@ -73,5 +76,27 @@ impl Agent for Api {
             .await
             .map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
         Ok(Response::new(pb::SignalSandboxResponse {}))
+    }
+
+    async fn read_egress_log(
+        &self,
+        request: Request<pb::ReadEgressLogRequest>,
+    ) -> Reply<Self::ReadEgressLogStream> {
+        let pb::ReadEgressLogRequest { id, follow } = request.into_inner();
+        let only = (!id.is_empty()).then(|| self.node.sandboxes.find(&id)).transpose()?;
+        Ok(Response::new(egress_log::stream(self.node.sandboxes.clone(), only, follow)))
+    }
+
+    async fn suggest_egress_policy(
+        &self,
+        request: Request<pb::SuggestEgressPolicyRequest>,
+    ) -> Reply<pb::SuggestEgressPolicyResponse> {
+        let record = self.node.sandboxes.find(&request.get_ref().id)?.record();
+        let dir = self.node.sandboxes.machine.layout.egress_log(&record.id);
+        let toml = blocking(move || {
+            suggest::policy_file(&record.spec.request.policy, &Cursor::default().read(&dir))
+        })
+        .await;
+        Ok(Response::new(pb::SuggestEgressPolicyResponse { toml }))
     }
 }

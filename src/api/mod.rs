@@ -1,6 +1,7 @@
 //! The gRPC services on the local socket.
 
 mod agent;
+mod egress_log;
 mod environments;
 mod output;
 mod runs;

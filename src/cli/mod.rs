@@ -1,8 +1,10 @@
 //! The command line: one file for each command.
 
 mod client;
+mod egress;
 mod internal;
 mod logs;
+mod policy_flags;
 mod probe;
 mod ps;
 mod run;
@@ -43,6 +45,9 @@ enum Command {
     Logs(logs::Arguments),
     /// Stop sandboxes
     Stop(stop::Arguments),
+    /// Explain egress: what was allowed and denied, what a policy would do, and the rules that it lacks
+    #[command(subcommand)]
+    Egress(egress::Command),
     #[command(flatten)]
     Internal(internal::Role),
 }
@@ -77,6 +82,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Ps(arguments) => as_client(ps::run(arguments)),
         Command::Logs(arguments) => as_client(logs::run(arguments)),
         Command::Stop(arguments) => as_client(stop::run(arguments)),
+        Command::Egress(command) => as_client(egress::run(command)),
         Command::Internal(role) => role.play().map(|()| 0),
     }
 }

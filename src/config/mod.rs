@@ -97,10 +97,14 @@ pub struct Network {
     pub sandbox_cidr: Ipv4Net,
     pub internal_cidr: Ipv4Net,
     pub upstream_dns: Vec<SocketAddr>,
+    pub ipv6: bool,
     pub allow_private_addresses: bool,
+    pub refuse_encrypted_hello: bool,
     pub expose_test_target: bool,
     pub max_connections: usize,
     pub max_dns_queries_per_second: u32,
+    pub max_buffered: u64,
+    pub idle_timeout: Duration,
     pub egressd_uid: u32,
 }
 
@@ -167,10 +171,14 @@ impl Config {
                 sandbox_cidr: Ipv4Net::new_assert(Ipv4Addr::new(10, 231, 0, 0), 22),
                 internal_cidr: Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 24),
                 upstream_dns: Vec::new(),
+                ipv6: true,
                 allow_private_addresses: false,
+                refuse_encrypted_hello: false,
                 expose_test_target: false,
                 max_connections: 4096,
                 max_dns_queries_per_second: 2000,
+                max_buffered: 16 * MIB,
+                idle_timeout: Duration::from_secs(3600),
                 egressd_uid: 60_900,
             },
             control_plane: ControlPlane::default(),
@@ -179,6 +187,9 @@ impl Config {
 
     /// Rules that span keys. An error names the key to blame.
     fn check(&self) -> Result<(), (&'static str, String)> {
+        if self.network.idle_timeout < Duration::from_secs(1) {
+            return Err(("network.idle_timeout", "it must be at least 1s".into()));
+        }
         let Network { sandbox_cidr, internal_cidr, .. } = &self.network;
         if sandbox_cidr.contains(internal_cidr) || internal_cidr.contains(sandbox_cidr) {
             return Err((

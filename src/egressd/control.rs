@@ -1,11 +1,13 @@
 //! What the agent tells egressd.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
-use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::host::network::Port;
+use crate::{host::network::Port, policy::Site};
 
 /// An agent that meets another version replaces that egressd.
 pub const VERSION: u8 = 1;
@@ -16,9 +18,10 @@ pub const TEST_ZONE: &str = "holdfast.test";
 pub struct Settings {
     pub upstream_dns: Vec<SocketAddr>,
     pub target: Ipv4Addr,
-    pub node_addresses: Vec<Ipv4Addr>,
-    pub internal_ranges: Vec<Ipv4Net>,
-    pub allow_private_addresses: bool,
+    pub site: Site,
+    pub refuse_encrypted_hello: bool,
+    pub idle_timeout: Duration,
+    pub max_buffered: u64,
     pub max_connections: usize,
     pub max_queries_per_second: u32,
 }
@@ -28,10 +31,11 @@ pub struct Settings {
 pub enum Request {
     Ping,
     Configure(Settings),
-    /// Comes with four sockets: DNS over UDP, DNS over TCP, HTTP and TLS.
+    /// Comes with five sockets: DNS over UDP, DNS over TCP, HTTP, TLS and the packet log.
     Listen {
         gateway: u64,
     },
+    /// Comes with the two files of the egress log, if the sandbox has one.
     Add(Port),
     Remove {
         serial: u32,

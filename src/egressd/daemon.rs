@@ -2,160 +2,217 @@
 
 use std::{
     collections::HashMap,
-    net::{IpAddr, SocketAddr, SocketAddrV4},
-    os::fd::OwnedFd,
+    fs::File,
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::sys::socket::{getsockopt, sockopt::OriginalDst};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use rustix::net::{RecvFlags, sockopt};
+use tokio::{
+    net::{TcpListener, TcpStream, UdpSocket},
+    runtime::Handle,
+};
 
 use super::{
     control::{Request, Settings, Standing, VERSION},
     dns,
-    gate::Gate,
+    gate::{Call, Gate},
     http,
+    log::{self, Journal},
+    packets, relay,
     tenant::Tenant,
     tls,
 };
-use crate::host::{channel, lock, process};
+use crate::{
+    host::{blocking, channel, lock, process},
+    policy::Denial,
+};
+
+/// After a failure to accept, which is most likely for want of descriptors.
+const PAUSE: Duration = Duration::from_millis(50);
+/// A stalled disk may cost a log its last entries, but must not make egressd look hung.
+const LAST_WRITE_TIME: Duration = Duration::from_secs(1);
+/// More than the kernel queues for us.
+const MAX_PACKETS_AT_ONCE: usize = 16_384;
 
 #[derive(Default)]
 struct Registry {
     settings: Option<Arc<Settings>>,
+    /// By each of its addresses.
     tenants: HashMap<IpAddr, Arc<Tenant>>,
     gateway: Option<u64>,
 }
 
-#[derive(Clone, Default)]
-struct Daemon(Arc<Mutex<Registry>>);
+#[derive(Default)]
+struct Daemon {
+    registry: Mutex<Registry>,
+    /// Held from the read of a packet until it is in its journal.
+    packet_log: Mutex<Option<OwnedFd>>,
+}
 
 /// Serves until it is killed. Standard input is the listening control socket.
 pub fn run(uid: u32) -> Result<()> {
+    process::limit_file_size(log::MAX_FILE_BYTES)?;
     process::drop_privileges(uid)?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(4);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let _entered = runtime.enter();
-    let daemon = Daemon::default();
+    let daemon = Arc::new(Daemon::default());
     for stream in channel::inherited_listener()?.incoming() {
         // An error here is one agent's lost connection; it will ask again.
-        let Ok(stream) = stream.inspect_err(|_| std::thread::sleep(Duration::from_millis(50))) else {
-            continue;
-        };
+        let Ok(stream) = stream.inspect_err(|_| std::thread::sleep(PAUSE)) else { continue };
         channel::answer(&stream, VERSION, |request, fds| {
-            daemon.obey(request, fds).map(|gateway| Standing { gateway, uid })
+            daemon.obey(request, fds).map(|()| Standing { gateway: lock(&daemon.registry).gateway, uid })
         })
         .ok();
     }
     Ok(())
 }
 
-impl Registry {
-    fn remove_where(&mut self, gone: impl Fn(&Tenant) -> bool) {
-        self.tenants.extract_if(|_, tenant| gone(tenant)).for_each(|(_, tenant)| tenant.gone.cancel());
-    }
-}
-
 impl Daemon {
-    fn obey(&self, request: Request, fds: Vec<OwnedFd>) -> Result<Option<u64>> {
-        let mut registry = lock(&self.0);
+    fn obey(self: &Arc<Self>, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
         match request {
             Request::Ping => {}
-            Request::Configure(settings) => registry.settings = Some(Arc::new(settings)),
+            Request::Configure(settings) => lock(&self.registry).settings = Some(Arc::new(settings)),
             Request::Listen { gateway } => {
-                ensure!(registry.gateway.is_none(), "it is listening already");
+                ensure!(lock(&self.registry).gateway.is_none(), "it is listening already");
                 self.listen(fds)?;
-                registry.gateway = Some(gateway);
+                lock(&self.registry).gateway = Some(gateway);
             }
             Request::Add(port) => {
+                self.remove_where(|tenant| tenant.port.address == port.address && tenant.port != port);
+                let mut registry = lock(&self.registry);
                 let settings = registry.settings.clone().context("it has not been configured")?;
-                registry.remove_where(|tenant| tenant.port.address == port.address && tenant.port != port);
-                registry
-                    .tenants
-                    .entry(port.address.into())
-                    .or_insert_with(|| Arc::new(Tenant::new(port, &settings)));
+                let journal = <[OwnedFd; 2]>::try_from(fds).ok().map(|fds| Journal::new(fds.map(File::from)));
+                let tenant = Arc::new(Tenant::new(port, journal, &settings));
+                for address in tenant.port.addresses() {
+                    registry.tenants.entry(address).or_insert_with(|| tenant.clone());
+                }
             }
-            Request::Remove { serial } => registry.remove_where(|tenant| tenant.port.serial == serial),
-            Request::Keep { serials } => {
-                registry.remove_where(|tenant| !serials.contains(&tenant.port.serial))
-            }
+            Request::Remove { serial } => self.remove_where(|tenant| tenant.port.serial == serial),
+            Request::Keep { serials } => self.remove_where(|tenant| !serials.contains(&tenant.port.serial)),
         }
-        Ok(registry.gateway)
+        Ok(())
+    }
+
+    fn remove_where(&self, gone: impl Fn(&Tenant) -> bool) {
+        self.read_packets(MAX_PACKETS_AT_ONCE);
+        let removed: Vec<_> = lock(&self.registry).tenants.extract_if(|_, tenant| gone(tenant)).collect();
+        removed.iter().for_each(|(_, tenant)| tenant.gone.cancel());
+        let journals: Vec<_> = removed.iter().filter_map(|(_, tenant)| tenant.journal.clone()).collect();
+        if !journals.is_empty() {
+            let written = blocking(move || journals.iter().for_each(|journal| journal.flush()));
+            Handle::current().block_on(tokio::time::timeout(LAST_WRITE_TIME, written)).ok();
+        }
     }
 
     /// The bridge lets no sandbox use another's address, so the source says who is asking.
-    fn gate_for(&self, source: SocketAddr) -> Option<Gate> {
-        let registry = lock(&self.0);
+    fn gate_for(&self, source: IpAddr) -> Option<Gate> {
+        let registry = lock(&self.registry);
         Some(Gate {
-            tenant: registry.tenants.get(&source.ip())?.clone(),
+            tenant: registry.tenants.get(&source.to_canonical())?.clone(),
             settings: registry.settings.clone()?,
         })
     }
 
-    fn listen(&self, fds: Vec<OwnedFd>) -> Result<()> {
+    fn listen(self: &Arc<Self>, fds: Vec<OwnedFd>) -> Result<()> {
         fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
-        let [udp, dns, http, tls] =
-            <[OwnedFd; 4]>::try_from(fds).map_err(|_| anyhow!("it needs four sockets"))?;
+        let [udp, dns, http, tls, packets] =
+            <[OwnedFd; 5]>::try_from(fds).map_err(|_| anyhow!("it needs five sockets"))?;
         let tcp = |fd: OwnedFd| TcpListener::from_std(fd.into());
         tokio::spawn(self.clone().receive(Arc::new(UdpSocket::from_std(udp.into())?)));
-        tokio::spawn(self.clone().accept(tcp(dns)?, |gate, stream, _| dns::serve_tcp(gate, stream)));
-        tokio::spawn(self.clone().accept(tcp(http)?, http::serve));
-        tokio::spawn(self.clone().accept(tcp(tls)?, tls::serve));
+        tokio::spawn(self.clone().accept(tcp(dns)?, "dns", dns::serve_tcp));
+        tokio::spawn(self.clone().accept(tcp(http)?, "http", http::serve));
+        tokio::spawn(self.clone().accept(tcp(tls)?, "tls", tls::serve));
+        *lock(&self.packet_log) = Some(packets.try_clone()?);
+        let daemon = self.clone();
+        tokio::task::spawn_blocking(move || {
+            while process::first_ready(&[packets.as_fd()], None).is_some() {
+                daemon.read_packets(64);
+            }
+        });
         Ok(())
     }
 
-    async fn accept<F>(self, listener: TcpListener, serve: fn(Gate, TcpStream, SocketAddr) -> F)
-    where
-        F: Future<Output = std::io::Result<()>> + Send + 'static,
+    async fn accept<F>(
+        self: Arc<Self>,
+        listener: TcpListener,
+        protocol: &'static str,
+        serve: fn(Call, TcpStream) -> F,
+    ) where
+        F: Future<Output = io::Result<()>> + Send + 'static,
     {
         loop {
             let Ok((stream, source)) = listener.accept().await else {
-                // Out of descriptors, most likely. Connections that end will free some.
-                tokio::time::sleep(Duration::from_millis(50)).await;
+                tokio::time::sleep(PAUSE).await;
                 continue;
             };
-            let (Some(gate), Some(destination)) = (self.gate_for(source), original_destination(&stream))
+            let (Some(gate), Some(destination)) =
+                (self.gate_for(source.ip()), original_destination(&stream, source))
             else {
                 continue;
             };
-            let Ok(permit) = gate.tenant.connections.clone().try_acquire_owned() else { continue };
-            stream.set_nodelay(true).ok();
-            let gone = gate.tenant.gone.clone();
-            tokio::spawn(async move {
-                gone.run_until_cancelled(serve(gate, stream, destination)).await;
-                drop(permit);
-            });
+            let (tenant, call) = (gate.tenant.clone(), Call { gate, destination, protocol });
+            let Ok(permit) = tenant.connections.clone().try_acquire_owned() else {
+                call.refuse(Denial::TooManyConnections.into());
+                relay::reset(&stream);
+                continue;
+            };
+            if relay::tune(&stream).and_then(|()| relay::narrow(&stream)).is_ok() {
+                tokio::spawn(async move {
+                    tenant.gone.run_until_cancelled(serve(call, stream)).await;
+                    drop(permit);
+                });
+            }
         }
     }
 
-    async fn receive(self, socket: Arc<UdpSocket>) {
+    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
         let mut buffer = vec![0; dns::MAX_QUERY_BYTES];
         loop {
             let Ok((length, source)) = socket.recv_from(&mut buffer).await else { continue };
-            let Some(gate) = self.gate_for(source) else { continue };
-            let query = buffer[..length].to_vec();
-            let Some(permit) = gate.tenant.admit_query() else {
-                dns::too_many(&query).and_then(|reply| socket.try_send_to(&reply, source).ok());
-                continue;
+            let Some(gate) = self.gate_for(source.ip()) else { continue };
+            let (query, socket, permit) =
+                (buffer[..length].to_vec(), socket.clone(), gate.tenant.admit_query());
+            let is_admitted = permit.is_some();
+            let respond = async move {
+                let reply = dns::answer(&gate, &query, dns::Transport::Udp, permit.is_some());
+                let reply = gate.tenant.gone.run_until_cancelled(reply).await.flatten();
+                reply.and_then(|reply| socket.try_send_to(&reply, source).ok());
             };
-            let socket = socket.clone();
-            tokio::spawn(async move {
-                let reply = gate
-                    .tenant
-                    .gone
-                    .run_until_cancelled(dns::answer(&gate, &query, dns::Transport::Udp))
-                    .await;
-                reply.flatten().and_then(|reply| socket.try_send_to(&reply, source).ok());
-                drop(permit);
-            });
+            // A refusal waits for nothing, and must not pile up as tasks.
+            if is_admitted { drop(tokio::spawn(respond)) } else { respond.await }
+        }
+    }
+
+    fn read_packets(&self, at_most: usize) {
+        let Some(socket) = &*lock(&self.packet_log) else { return };
+        let mut buffer = [0; 4096];
+        for _ in 0..at_most {
+            let length = match rustix::net::recv(socket, &mut buffer, RecvFlags::empty()) {
+                Ok((length, _)) => length,
+                // The queue overflowed once; what is in it is good.
+                Err(rustix::io::Errno::NOBUFS) => continue,
+                Err(_) => return,
+            };
+            for packet in packets::read(&buffer[..length]) {
+                if let Some(gate) = self.gate_for(packet.source) {
+                    let name = lock(&gate.tenant.grants).name_of(packet.destination);
+                    gate.note(packet.attempt(name), &packet.verdict(gate.judge()));
+                }
+            }
         }
     }
 }
 
 /// Where the sandbox was connecting to before the gateway redirected it.
-fn original_destination(stream: &TcpStream) -> Option<SocketAddr> {
-    let raw = getsockopt(stream, OriginalDst).ok()?;
-    Some(SocketAddrV4::new(u32::from_be(raw.sin_addr.s_addr).into(), u16::from_be(raw.sin_port)).into())
+fn original_destination(stream: &TcpStream, source: SocketAddr) -> Option<SocketAddr> {
+    match source.ip().to_canonical() {
+        IpAddr::V4(_) => sockopt::ip_original_dst(stream).ok().map(Into::into),
+        IpAddr::V6(_) => sockopt::ipv6_original_dst(stream).ok().map(Into::into),
+    }
 }

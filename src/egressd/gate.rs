@@ -1,4 +1,4 @@
-//! Whether a connection that claims a name may reach an address.
+//! Whether a connection that claims a name may reach its address; and if so, reaching it.
 
 use std::{
     io,
@@ -10,31 +10,22 @@ use std::{
 use hickory_proto::rr::{Name, RecordType};
 use tokio::net::TcpStream;
 
-use super::{control::Settings, dns, tenant::Tenant};
+use super::{
+    control::Settings,
+    dns,
+    log::{Attempt, Entry},
+    race,
+    tenant::Tenant,
+};
 use crate::{
-    host::{lock, network::Port},
-    policy::{Lookup, Policy, Protocol, address},
+    host::{clock, lock},
+    policy::{Denial, Judge, Protocol, Route, Verdict},
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(30);
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Denial {
-    #[error("the request names no host, and only named hosts are allowed")]
-    NoName,
-    #[error("{0} is not allowed by this sandbox's egress policy")]
-    Name(String),
-    #[error("{0} does not resolve to {1}")]
-    NotItsAddress(String, IpAddr),
-    #[error("{0} resolves to {1}, which no policy can open")]
-    Protected(String, IpAddr),
-    #[error(
-        "{0} resolves to the private address {1}; add a CIDR rule for it, or set network.allow_private_addresses on the node"
-    )]
-    Private(String, IpAddr),
-    #[error("the request is ambiguous or malformed: {0}")]
-    Malformed(&'static str),
-}
+/// More than a round trip to anywhere, so that a working address is hardly ever passed over.
+const HEAD_START: Duration = Duration::from_millis(500);
+const MAX_ADDRESSES_TRIED: usize = 4;
 
 /// One sandbox's view of egressd.
 #[derive(Clone)]
@@ -44,85 +35,110 @@ pub struct Gate {
 }
 
 impl Gate {
+    pub fn judge(&self) -> Judge<'_> {
+        self.tenant.port.judge(&self.settings.site)
+    }
+
+    pub fn note(&self, attempt: Attempt, verdict: &Verdict) {
+        if let Some(journal) = &self.tenant.journal {
+            journal.note(Entry::new(clock::unix_micros(), attempt, verdict));
+        }
+    }
+}
+
+/// A denial, with the host that was asked for if that could be read.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Refusal {
+    pub host: Option<String>,
+    pub denial: Denial,
+}
+
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        Self { host: None, denial }
+    }
+}
+
+/// One connection from a sandbox.
+pub struct Call {
+    pub gate: Gate,
+    /// Where it was going before the gateway redirected it.
+    pub destination: SocketAddr,
+    pub protocol: &'static str,
+}
+
+impl Call {
+    pub fn note(&self, name: Option<&str>, address: IpAddr, verdict: &Verdict) {
+        let (name, port) = (name.map(str::to_owned), Some(self.destination.port()));
+        self.gate
+            .note(Attempt { protocol: self.protocol.into(), name, address: Some(address), port }, verdict);
+    }
+
+    /// Logs a refusal, and returns the sentence that tells the client.
+    pub fn refuse(&self, Refusal { host, denial }: Refusal) -> String {
+        let what = host.as_ref().map_or_else(|| "a request".into(), |host| format!("a request for {host}"));
+        let sentence =
+            format!("holdfast denied {what} at {} ({}): {denial}\n", self.destination, denial.code());
+        self.note(host.as_deref(), self.destination.ip(), &Err(denial));
+        sentence
+    }
+
     /// `name` comes from the Host header or the SNI, in lower case with no trailing dot.
-    pub async fn check(&self, name: &str, destination: SocketAddr) -> Result<(), Denial> {
-        judge(&self.tenant.port, &self.settings, name, destination)?;
-        let granted = || lock(&self.tenant.grants).covers(name, destination.ip(), Instant::now());
+    pub async fn check(&self, name: &str) -> Result<(), Refusal> {
+        let verdict = self.verdict(name).await;
+        if verdict.is_ok() {
+            self.note(Some(name), self.destination.ip(), &verdict);
+        }
+        verdict.map(drop).map_err(|denial| Refusal { host: Some(name.into()), denial })
+    }
+
+    async fn verdict(&self, name: &str) -> Verdict {
+        let (Gate { tenant, .. }, judge) = (&self.gate, self.gate.judge());
+        let (to, port) = (self.destination.ip(), self.destination.port());
+        match judge.packet(to, Some((Protocol::Tcp, port))) {
+            Route::ByName => {}
+            Route::Decided(Err(denial)) => return Err(denial),
+            // The gateway sends these elsewhere, unless its rules are not as they should be.
+            _ => return Err(Denial::NoRule),
+        }
+        if name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
+            return Err(Denial::NoName);
+        }
+        let grant = judge.named(name, to, port)?;
+        let granted = || lock(&tenant.grants).covers(name, to, Instant::now());
         // The client may have its answer from before a restart of egressd, or from a hosts file.
         if !granted()
-            && let (Ok(question), Some(_permit)) =
-                (Name::from_ascii(format!("{name}.")), self.tenant.admit_query())
+            && let Ok(name) = Name::from_ascii(format!("{name}."))
         {
-            dns::resolve(self, &question, RecordType::A).await;
+            let _permit = tenant.admit_query().ok_or(Denial::TooManyQueries)?;
+            let kind = if to.is_ipv4() { RecordType::A } else { RecordType::AAAA };
+            dns::resolve(&self.gate, &dns::Question::new(&name, kind)).await.ok();
         }
-        granted().then_some(()).ok_or_else(|| Denial::NotItsAddress(name.into(), destination.ip()))
-    }
-}
-
-/// All of the verdict that needs no lookup.
-fn judge(port: &Port, settings: &Settings, name: &str, destination: SocketAddr) -> Result<(), Denial> {
-    let (policy, to) = (&port.policy, destination.ip());
-    // Under any other policy the gateway sends nothing here, unless its rules have been lost.
-    if !matches!(policy, Policy::Strict { .. }) || policy.lookup(name) != Lookup::Resolve {
-        return Err(Denial::Name(name.into()));
-    }
-    let IpAddr::V4(v4) = to else { return Err(Denial::Protected(name.into(), to)) };
-    if port.sees_target && v4 == settings.target {
-        return Ok(());
-    }
-    let the_nodes = settings.node_addresses.contains(&v4)
-        || settings.internal_ranges.iter().any(|range| range.contains(&v4));
-    if address::is_protected(to) || the_nodes || !matches!(destination.port(), 80 | 443) {
-        return Err(Denial::Protected(name.into(), to));
-    }
-    let by_rule = policy.cidrs().iter().any(|rule| rule.grants(to, Protocol::Tcp, destination.port()));
-    if address::is_private(to) && !by_rule && !settings.allow_private_addresses {
-        return Err(Denial::Private(name.into(), to));
-    }
-    Ok(())
-}
-
-pub async fn dial(destination: SocketAddr) -> io::Result<TcpStream> {
-    let stream = tokio::time::timeout(CONNECT_TIME, TcpStream::connect(destination)).await??;
-    stream.set_nodelay(true)?;
-    Ok(stream)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn verdict(name: &str, to: &str, allow_private_addresses: bool) -> Result<(), Denial> {
-        let policy = Policy::strict(vec!["api.test".parse().unwrap()], vec![]).unwrap();
-        let port = Port { serial: 1, address: [10, 231, 0, 2].into(), policy, sees_target: false };
-        let settings = Settings {
-            upstream_dns: vec![],
-            target: [198, 18, 0, 6].into(),
-            node_addresses: vec![[192, 0, 2, 9].into()],
-            internal_ranges: vec!["198.18.0.0/24".parse().unwrap(), "10.231.0.0/22".parse().unwrap()],
-            allow_private_addresses,
-            max_connections: 1,
-            max_queries_per_second: 1,
-        };
-        judge(&port, &settings, name, to.parse().unwrap())
+        if granted() { Ok(grant) } else { Err(Denial::WrongAddress) }
     }
 
-    #[test]
-    fn the_name_must_be_allowed() {
-        assert_eq!(verdict("api.test", "198.51.100.1:443", false), Ok(()));
-        assert!(matches!(verdict("other.test", "198.51.100.1:443", false), Err(Denial::Name(_))));
-    }
-
-    #[test]
-    fn an_allowed_name_opens_no_protected_address() {
-        for to in ["169.254.169.254:80", "127.0.0.1:80", "192.0.2.9:80", "198.18.0.6:80", "10.231.0.3:80"] {
-            assert!(matches!(verdict("api.test", to, true), Err(Denial::Protected(..))), "{to}");
+    /// The client's own connection has succeeded, so it will not go on to the name's other
+    /// addresses as it would have. That is done here for it, under the same rules.
+    pub async fn dial(&self, name: &str) -> io::Result<TcpStream> {
+        let (first, port) = (self.destination.ip(), self.destination.port());
+        let mut others = lock(&self.gate.tenant.grants).addresses(name, Instant::now());
+        others.retain(|other| *other != first);
+        // Often a whole family is out of reach, so the other one gets the second try.
+        if let Some(at) = others.iter().position(|other| other.is_ipv4() != first.is_ipv4()) {
+            others[..=at].rotate_right(1);
         }
-    }
-
-    #[test]
-    fn a_private_address_needs_the_setting() {
-        assert!(matches!(verdict("api.test", "10.0.0.1:80", false), Err(Denial::Private(..))));
-        assert_eq!(verdict("api.test", "10.0.0.1:80", true), Ok(()));
+        others.retain(|other| other.is_ipv4() || self.gate.tenant.port.ipv6);
+        let judged =
+            [first].into_iter().chain(others).map(|to| (to, self.gate.judge().named(name, to, port)));
+        let attempts = judged.filter(|(_, verdict)| verdict.is_ok()).take(MAX_ADDRESSES_TRIED).map(
+            |(to, verdict)| async move {
+                if to != first {
+                    self.note(Some(name), to, &verdict);
+                }
+                TcpStream::connect((to, port)).await
+            },
+        );
+        let attempts = attempts.collect();
+        tokio::time::timeout(CONNECT_TIME, race::first_success(attempts, HEAD_START)).await?
     }
 }

@@ -1,44 +1,129 @@
-//! Moving bytes between a sandbox and a server.
+//! Moving bytes between a sandbox and a server, so that each sees what it would without us.
 
 use std::{
-    io,
+    io::{self, ErrorKind},
     sync::Mutex,
     time::{Duration, Instant},
 };
 
+use rustix::net::{Shutdown, sockopt};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::{
-        TcpStream,
-        tcp::{OwnedReadHalf, OwnedWriteHalf},
-    },
+    io::Interest,
+    net::TcpStream,
+    sync::OwnedSemaphorePermit,
+    time::{sleep, timeout},
 };
 
+use super::{gate::Gate, intake};
 use crate::host::lock;
 
-/// A ClientHello or an HTTP head must be complete within this size and this time.
-pub const MAX_HEAD_BYTES: usize = 64 << 10;
-pub const HEAD_TIME: Duration = Duration::from_secs(10);
-/// With no byte in either direction. Generous, for long polls and slow model replies.
-const IDLE_TIME: Duration = Duration::from_secs(3600);
-const BUFFER_BYTES: usize = 32 << 10;
+/// How long a last answer has to get through, once the connection is lost or refused.
+const GRACE: Duration = Duration::from_secs(3);
+/// The client's own keep-alives end here, and clouds' NATs forget a connection after four minutes.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// What the kernel may queue beyond what is in flight.
+const UNSENT_BYTES: u32 = 64 << 10;
+/// For receive buffers that are not to grow. The kernel allows twice this, for its own overhead.
+const NARROW_BYTES: usize = 64 << 10;
+/// A buffer grows only as it is read from, so a connection that has moved less is still narrow.
+const BULK_BYTES: u64 = 256 << 10;
 
-pub type Reader = BufReader<OwnedReadHalf>;
-pub type Writer = OwnedWriteHalf;
+/// For both sockets of a connection.
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    // Otherwise an urgent byte could come and go between a look at the stream and the next.
+    sockopt::set_socket_oobinline(stream, true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
+    sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE)?;
+    socket2::SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)
+}
 
-pub fn split(stream: TcpStream) -> (Reader, Writer) {
-    let (reader, writer) = stream.into_split();
-    (BufReader::with_capacity(BUFFER_BYTES, reader), writer)
+/// The sandbox is next door, so a small window to it is no slower.
+pub fn narrow(stream: &TcpStream) -> io::Result<()> {
+    Ok(sockopt::set_socket_recv_buffer_size(stream, NARROW_BYTES)?)
+}
+
+pub async fn write_all(to: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        to.writable().await?;
+        bytes = &bytes[write_some(to, bytes)?..];
+    }
+    Ok(())
+}
+
+fn write_some(to: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+    to.try_write(bytes)
+        .or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
+}
+
+pub fn finish(to: &TcpStream) -> io::Result<()> {
+    Ok(rustix::net::shutdown(to, Shutdown::Write)?)
+}
+
+/// Makes closing the socket send a reset, so that a failure does not pass for an orderly end.
+pub fn reset(stream: &TcpStream) {
+    sockopt::set_socket_linger(stream, Some(Duration::ZERO)).ok();
+}
+
+/// Reads on for a moment. Closing with bytes unread would send a reset, which can destroy our last
+/// words before the client has seen them.
+pub async fn linger(from: &TcpStream) {
+    let discard = async {
+        while intake::look(from, usize::MAX, |bytes| (bytes.len(), !bytes.is_empty())).await.unwrap_or(false)
+        {
+        }
+    };
+    timeout(GRACE, discard).await.ok();
+}
+
+/// Says `last_words` to a client that has no server.
+pub async fn turn_away(client: &TcpStream, last_words: &[u8]) -> io::Result<()> {
+    timeout(GRACE, write_all(client, last_words)).await??;
+    finish(client)?;
+    linger(client).await;
+    Ok(())
 }
 
 /// One connection's two directions, which share a clock: either keeps both alive.
-pub struct Relay {
-    last_active: Mutex<Instant>,
+pub struct Relay<'a> {
+    gate: &'a Gate,
+    client: &'a TcpStream,
+    server: &'a TcpStream,
+    meter: Mutex<Meter>,
 }
 
-impl Relay {
-    pub fn new() -> Self {
-        Self { last_active: Mutex::new(Instant::now()) }
+struct Meter {
+    last_active: Instant,
+    received: u64,
+    wide: Option<OwnedSemaphorePermit>,
+}
+
+/// One direction.
+#[derive(Clone, Copy)]
+pub struct Pipe<'a> {
+    relay: &'a Relay<'a>,
+    pub from: &'a TcpStream,
+    to: &'a TcpStream,
+}
+
+impl<'a> Relay<'a> {
+    pub fn new(gate: &'a Gate, client: &'a TcpStream, server: &'a TcpStream) -> io::Result<Self> {
+        tune(server)?;
+        Ok(Self {
+            gate,
+            client,
+            server,
+            meter: Mutex::new(Meter { last_active: Instant::now(), received: 0, wide: None }),
+        })
+    }
+
+    pub fn outward(&self) -> Pipe<'_> {
+        Pipe { relay: self, from: self.client, to: self.server }
+    }
+
+    pub fn inward(&self) -> Pipe<'_> {
+        Pipe { relay: self, from: self.server, to: self.client }
     }
 
     /// Runs both directions until both end, one fails, or the connection falls idle.
@@ -47,57 +132,85 @@ impl Relay {
         outward: impl Future<Output = io::Result<()>>,
         inward: impl Future<Output = io::Result<()>>,
     ) -> io::Result<()> {
-        let idle = async {
-            loop {
-                let quiet = lock(&self.last_active).elapsed();
-                let Some(left) = IDLE_TIME.checked_sub(quiet) else { return };
-                tokio::time::sleep(left).await;
+        // A server may answer and close before it has read everything, and that answer must arrive.
+        let outward = async {
+            if let Err(error) = outward.await {
+                finish(self.server).ok();
+                let started = Instant::now();
+                linger(self.client).await;
+                sleep(GRACE.saturating_sub(started.elapsed())).await;
+                return Err(error);
             }
+            Ok(())
         };
-        tokio::select! {
+        // Neither direction notices this while both wait on the server.
+        let client_is_gone = async {
+            self.client.ready(Interest::ERROR).await.ok();
+            sleep(GRACE).await;
+        };
+        let result = tokio::select! {
             result = async { tokio::try_join!(outward, inward) } => result.map(drop),
-            () = idle => Err(io::ErrorKind::TimedOut.into()),
+            () = client_is_gone => Err(ErrorKind::ConnectionReset.into()),
+            () = self.falls_idle() => Err(ErrorKind::TimedOut.into()),
+        };
+        result.inspect_err(|_| [self.client, self.server].into_iter().for_each(reset))
+    }
+
+    async fn falls_idle(&self) {
+        loop {
+            let quiet = lock(&self.meter).last_active.elapsed();
+            let Some(left) = self.gate.settings.idle_timeout.checked_sub(quiet) else { return };
+            sleep(left).await;
         }
     }
+}
 
-    pub async fn send(&self, to: &mut Writer, bytes: &[u8]) -> io::Result<()> {
-        *lock(&self.last_active) = Instant::now();
-        to.write_all(bytes).await
-    }
-
-    /// Copies up to `limit` bytes, and returns how many were missing at the end of the stream.
-    pub async fn copy(&self, from: &mut Reader, to: &mut Writer, mut limit: u64) -> io::Result<u64> {
-        while limit > 0 {
-            let bytes = from.fill_buf().await?;
-            let length = bytes.len().min(usize::try_from(limit).unwrap_or(usize::MAX));
-            if length == 0 {
-                break;
+impl Pipe<'_> {
+    fn count(&self, bytes: usize) {
+        let Relay { gate, server, meter, .. } = self.relay;
+        let mut meter = lock(meter);
+        meter.last_active = Instant::now();
+        if std::ptr::eq(self.from, *server) && meter.received < BULK_BYTES {
+            meter.received += bytes as u64;
+            if meter.received >= BULK_BYTES {
+                meter.wide = gate.tenant.wide_connections.clone().try_acquire_owned().ok();
+                meter.wide.is_none().then(|| narrow(server));
             }
-            self.send(to, &bytes[..length]).await?;
-            from.consume(length);
-            limit -= length as u64;
         }
-        Ok(limit)
+    }
+
+    pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
+        self.count(bytes.len());
+        write_all(self.to, bytes).await
+    }
+
+    /// Copies `limit` bytes, or fewer if the stream ends.
+    pub async fn copy(&self, mut limit: u64) -> io::Result<()> {
+        while limit > 0 {
+            self.to.writable().await?;
+            let step = intake::look(self.from, limit.try_into().unwrap_or(usize::MAX), |bytes| {
+                let written = (!bytes.is_empty()).then(|| write_some(self.to, bytes)).transpose();
+                (*written.as_ref().ok().and_then(Option::as_ref).unwrap_or(&0), written)
+            });
+            let Some(written) = step.await?? else { break };
+            self.count(written);
+            limit -= written as u64;
+            if written >= intake::MAX_HEAD_BYTES / 2 {
+                // A download must not keep other sandboxes' requests waiting for the thread.
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(())
     }
 
     /// Copies to the end of the stream, and passes that end on.
-    pub async fn copy_rest(&self, from: &mut Reader, to: &mut Writer) -> io::Result<()> {
-        self.copy(from, to, u64::MAX).await?;
-        to.shutdown().await
+    pub async fn copy_rest(&self) -> io::Result<()> {
+        self.copy(u64::MAX).await?;
+        self.finish()
     }
-}
 
-/// Reads on for a moment after a refusal. Closing with bytes unread would send a reset, which
-/// can destroy the refusal before the client has seen it.
-pub async fn linger(from: &mut Reader) {
-    tokio::time::timeout(Duration::from_secs(2), tokio::io::copy_buf(from, &mut tokio::io::sink()))
-        .await
-        .ok();
-}
-
-pub async fn refuse(mut from: Reader, mut to: Writer, refusal: &[u8]) -> io::Result<()> {
-    to.write_all(refusal).await?;
-    to.shutdown().await?;
-    linger(&mut from).await;
-    Ok(())
+    pub fn finish(&self) -> io::Result<()> {
+        finish(self.to)
+            .or_else(|error| if error.kind() == ErrorKind::NotConnected { Ok(()) } else { Err(error) })
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    net::{Ipv4Addr, TcpListener, UdpSocket},
+    net::{TcpListener, UdpSocket},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     process::Stdio,
@@ -12,7 +12,10 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::control::{Request, Settings, Standing, VERSION};
+use super::{
+    control::{Request, Settings, Standing, VERSION},
+    log,
+};
 use crate::{
     config,
     host::{
@@ -20,16 +23,20 @@ use crate::{
         channel, facts, files,
         layout::Layout,
         lock,
-        network::{Network, Port, Wiring, plan},
+        network::{Network, Port, Wiring, any_address, netfilter, plan},
         process, tool,
     },
+    policy::verdict::DNS_PORT,
 };
 
 /// An egressd that takes longer than this to answer is replaced.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// Room for many times the burst that the gateway allows one sandbox.
+const QUERY_QUEUE_BYTES: usize = 4 << 20;
+
 pub struct Supervisor {
-    dir: PathBuf,
+    layout: Layout,
     network: Arc<Network>,
     config: config::Network,
     cgroup: Option<Group>,
@@ -45,15 +52,15 @@ impl Supervisor {
         config: config::Network,
         cgroup: Option<Group>,
     ) -> Self {
-        Self { dir: layout.network(), network, config, cgroup, told: Mutex::new(None) }
+        Self { layout: layout.clone(), network, config, cgroup, told: Mutex::new(None) }
     }
 
     fn socket(&self) -> PathBuf {
-        self.dir.join("egressd.sock")
+        self.layout.network().join("egressd.sock")
     }
 
     fn log(&self) -> PathBuf {
-        self.dir.join("egressd.log")
+        self.layout.network().join("egressd.log")
     }
 
     fn call(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Standing> {
@@ -86,7 +93,7 @@ impl Supervisor {
         if previous.is_none() {
             let ports = self.network.ports();
             self.call(&Request::Keep { serials: ports.iter().map(|port| port.serial).collect() }, &[])?;
-            ports.into_iter().try_for_each(|port| self.call(&Request::Add(port), &[]).map(drop))?;
+            ports.iter().try_for_each(|port| self.introduce(port))?;
         }
         if fresh {
             let sockets = wiring.gateway.enter(listeners).context("cannot listen in the gateway")?;
@@ -108,9 +115,10 @@ impl Supervisor {
                 config.upstream_dns.clone()
             },
             target: wiring.target_address,
-            node_addresses: self.network.node_addresses(),
-            internal_ranges: vec![config.sandbox_cidr, config.internal_cidr],
-            allow_private_addresses: config.allow_private_addresses,
+            site: self.network.site(),
+            refuse_encrypted_hello: config.refuse_encrypted_hello,
+            idle_timeout: config.idle_timeout,
+            max_buffered: config.max_buffered,
             max_connections: config.max_connections,
             max_queries_per_second: config.max_dns_queries_per_second,
         }
@@ -127,15 +135,25 @@ impl Supervisor {
         process::spawn_daemon(command, self.cgroup.as_ref().filter(|group| group.exists())).context("egressd")
     }
 
+    /// egressd can open no file of its own, so it is given the log's. Traffic does not depend on them.
+    fn introduce(&self, port: &Port) -> Result<()> {
+        let opened = port.sandbox.iter().map(|id| log::open(&self.layout.egress_log(id)));
+        let files: Vec<File> = opened
+            .filter_map(|files| files.inspect_err(|error| tracing::warn!("{error:#}")).ok())
+            .flatten()
+            .collect();
+        self.call(&Request::Add(port.clone()), &files.iter().map(AsFd::as_fd).collect::<Vec<_>>()).map(drop)
+    }
+
     pub fn add(&self, port: &Port) -> Result<()> {
         let add = || {
             let _in_step = lock(&self.told);
-            self.call(&Request::Add(port.clone()), &[]).map(drop)
+            self.introduce(port)
         };
         add().or_else(|_| self.ensure().and_then(|()| add()))
     }
 
-    /// Closes the sandbox's connections and forgets its DNS answers.
+    /// Closes the sandbox's connections, completes its log and forgets its DNS answers.
     pub fn remove(&self, port: &Port) {
         let mut told = lock(&self.told);
         if self.call(&Request::Remove { serial: port.serial }, &[]).is_err() {
@@ -153,12 +171,14 @@ impl Supervisor {
     }
 }
 
-fn listeners() -> Result<[OwnedFd; 4]> {
+fn listeners() -> Result<[OwnedFd; 5]> {
+    let any = any_address();
     let tcp = |port: u16| -> Result<OwnedFd> {
-        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
+        let listener = TcpListener::bind((any, port))?;
         rustix::net::listen(&listener, 4096)?;
         Ok(listener.into())
     };
-    let udp = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, plan::DNS_PORT))?;
-    Ok([udp.into(), tcp(plan::DNS_PORT)?, tcp(plan::HTTP_PORT)?, tcp(plan::TLS_PORT)?])
+    let udp = UdpSocket::bind((any, DNS_PORT))?;
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&udp, QUERY_QUEUE_BYTES).ok();
+    Ok([udp.into(), tcp(DNS_PORT)?, tcp(plan::HTTP_PORT)?, tcp(plan::TLS_PORT)?, netfilter::packet_log()?])
 }

@@ -1,8 +1,6 @@
-//! What egressd keeps for one sandbox: its policy, its allowances and the answers it was given.
+//! What egressd keeps for one sandbox. Each part has a bound, and no part is shared with another.
 
 use std::{
-    collections::HashMap,
-    net::IpAddr,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -10,34 +8,45 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::control::Settings;
+use super::{control::Settings, dns::Resolver, grants::Grants, log::Journal};
 use crate::host::{lock, network::Port};
 
 /// Each holds a socket while it waits for an upstream resolver.
 const MAX_QUERIES_IN_FLIGHT: usize = 256;
-const MAX_GRANTS: usize = 4096;
-const MAX_TTL: Duration = Duration::from_secs(600);
-/// Runtimes such as the JVM keep an address well past its TTL.
-const GRACE: Duration = Duration::from_secs(3600);
+/// The kernel grows a fast download's buffer to megabytes, and may do so for this many at once.
+const MAX_WIDE_CONNECTIONS: usize = 64;
 
 pub struct Tenant {
     pub port: Port,
     pub connections: Arc<Semaphore>,
+    pub wide_connections: Arc<Semaphore>,
+    /// In bytes, for heads and hellos that are not yet complete or not yet sent on.
+    pub buffers: Arc<Semaphore>,
+    /// Held for work that is too slow for the threads that all sandboxes share.
+    pub slow_work: Semaphore,
     /// Fires when the sandbox is removed, and ends all that is under way for it.
     pub gone: CancellationToken,
     pub grants: Mutex<Grants>,
+    pub resolver: Resolver,
+    pub journal: Option<Arc<Journal>>,
     queries_in_flight: Arc<Semaphore>,
     query_rate: Mutex<Rate>,
 }
 
 impl Tenant {
-    pub fn new(port: Port, settings: &Settings) -> Self {
+    pub fn new(port: Port, journal: Option<Journal>, settings: &Settings) -> Self {
+        let allowance = |size: usize| Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS)));
         Self {
             port,
-            connections: Arc::new(Semaphore::new(settings.max_connections)),
+            connections: allowance(settings.max_connections),
+            wide_connections: allowance(MAX_WIDE_CONNECTIONS),
+            buffers: allowance(settings.max_buffered.try_into().unwrap_or(usize::MAX)),
+            slow_work: Semaphore::new(1),
             gone: CancellationToken::new(),
             grants: Mutex::default(),
-            queries_in_flight: Arc::new(Semaphore::new(MAX_QUERIES_IN_FLIGHT)),
+            resolver: Resolver::default(),
+            journal: journal.map(Arc::new),
+            queries_in_flight: allowance(MAX_QUERIES_IN_FLIGHT),
             query_rate: Mutex::new(Rate {
                 per_second: settings.max_queries_per_second,
                 used: 0,
@@ -69,47 +78,9 @@ impl Rate {
     }
 }
 
-/// The addresses that controlled DNS gave for each name, and until when each is good.
-#[derive(Default)]
-pub struct Grants(HashMap<(String, IpAddr), Instant>);
-
-impl Grants {
-    pub fn add(&mut self, name: &str, address: IpAddr, ttl: Duration, now: Instant) {
-        if self.0.len() >= MAX_GRANTS {
-            // The half that would lapse first goes. A name that is still in use is looked up again.
-            let mut ends: Vec<Instant> = self.0.values().copied().collect();
-            let middle = *ends.select_nth_unstable(MAX_GRANTS / 2).1;
-            self.0.retain(|_, end| *end > middle);
-        }
-        self.0.insert((name.to_owned(), address), now + ttl.min(MAX_TTL) + GRACE);
-    }
-
-    pub fn covers(&self, name: &str, address: IpAddr, now: Instant) -> bool {
-        self.0.get(&(name.to_owned(), address)).is_some_and(|end| now < *end)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_grant_is_for_one_name_and_outlasts_its_ttl_by_a_bounded_time() {
-        let (now, address, mut grants) = (Instant::now(), IpAddr::from([192, 0, 2, 1]), Grants::default());
-        grants.add("api.test", address, Duration::from_secs(1 << 30), now);
-        assert!(grants.covers("api.test", address, now + GRACE));
-        assert!(!grants.covers("api.test", address, now + GRACE + MAX_TTL));
-        assert!(!grants.covers("other.test", address, now));
-    }
-
-    #[test]
-    fn grants_are_bounded_and_keep_the_newest() {
-        let (start, address, mut grants) = (Instant::now(), IpAddr::from([192, 0, 2, 1]), Grants::default());
-        (0..20_000).for_each(|n| {
-            grants.add(&n.to_string(), address, Duration::ZERO, start + Duration::from_millis(n))
-        });
-        assert!(grants.0.len() <= MAX_GRANTS && grants.covers("19999", address, start));
-    }
 
     #[test]
     fn the_query_allowance_returns_each_second() {

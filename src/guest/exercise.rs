@@ -99,7 +99,8 @@ impl Step {
 }
 
 fn exchange_datagram(to: SocketAddr, bytes: &[u8], reply: &mut [u8]) -> io::Result<usize> {
-    let (socket, started) = (UdpSocket::bind("0.0.0.0:0")?, Instant::now());
+    let (socket, started) =
+        (UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?, Instant::now());
     // In gVisor a rejection does not wake a blocked receive; only the next call reports it.
     socket.set_read_timeout(Some(Duration::from_millis(10)))?;
     socket.connect(to)?;

@@ -30,7 +30,11 @@ pub fn now() -> Now {
 }
 
 pub fn unix_millis() -> u64 {
+    unix_micros() / 1000
+}
+
+pub fn unix_micros() -> u64 {
     SystemTime::now()
         .duration_since(UNIX_EPOCH)
-        .map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
+        .map_or(0, |since| since.as_micros().try_into().unwrap_or(u64::MAX))
 }

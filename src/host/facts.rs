@@ -1,6 +1,6 @@
 //! Plain facts about this machine.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use procfs::{Current, Meminfo};
@@ -23,13 +23,20 @@ pub fn cpu_milli() -> u64 {
     online.and_then(|cpus| u64::try_from(cpus).ok()).unwrap_or(1) * 1000
 }
 
-/// The name servers in /etc/resolv.conf.
+/// The name servers in /etc/resolv.conf, as the C library reads it.
 pub fn resolvers() -> Vec<SocketAddr> {
-    let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let address = |line: &str| {
-        line.trim().strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok()
+    let text = String::from_utf8_lossy(&std::fs::read("/etc/resolv.conf").unwrap_or_default()).into_owned();
+    let server = |line: &str| {
+        let word = line.trim().strip_prefix("nameserver")?.split_whitespace().next()?;
+        let (address, link) = word.split_once('%').unwrap_or((word, "0"));
+        let mut server = SocketAddr::new(address.parse().ok()?, 53);
+        if let SocketAddr::V6(server) = &mut server {
+            server.set_scope_id(link.parse().or_else(|_| nix::net::if_::if_nametoindex(link)).ok()?);
+        }
+        Some(server)
     };
-    text.lines().filter_map(address).map(|address| SocketAddr::new(address, 53)).take(3).collect()
+    let servers: Vec<SocketAddr> = text.lines().filter_map(server).take(3).collect();
+    if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, 53).into()] } else { servers }
 }
 
 pub fn random<const N: usize>() -> [u8; N] {

@@ -85,6 +85,10 @@ impl Layout {
         self.root.join("sandboxes")
     }
 
+    pub fn egress_log(&self, sandbox: &str) -> PathBuf {
+        self.sandboxes().join(sandbox).join("egress")
+    }
+
     pub fn images(&self) -> PathBuf {
         self.root.join("images")
     }

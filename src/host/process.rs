@@ -164,6 +164,12 @@ pub fn raise_open_file_limit() {
     rustix::process::setrlimit(Resource::Nofile, limit).ok();
 }
 
+/// No file can be made longer than this from now on.
+pub fn limit_file_size(bytes: u64) -> Result<()> {
+    let limit = rustix::process::Rlimit { current: Some(bytes), maximum: Some(bytes) };
+    rustix::process::setrlimit(Resource::Fsize, limit).context("cannot limit the size of files")
+}
+
 /// Becomes `id` for good. Capabilities are per thread, so this must come before any other starts.
 pub fn drop_privileges(id: u32) -> Result<()> {
     for bit in 0..64 {

@@ -98,10 +98,20 @@ impl CidrRule {
         Ok(Self { net, protocol, ports })
     }
 
-    pub fn grants(&self, address: IpAddr, protocol: Protocol, port: u16) -> bool {
-        self.protocol == protocol
-            && self.net.contains(&address)
-            && self.ports.iter().any(|range| (range.start..=range.end).contains(&port))
+    /// The part of this rule that grants a destination, if one does.
+    pub fn granting(&self, address: IpAddr, protocol: Protocol, port: u16) -> Option<Self> {
+        if self.protocol != protocol || !self.net.contains(&address) {
+            return None;
+        }
+        let range = self.ports.iter().find(|range| (range.start..=range.end).contains(&port))?;
+        Some(Self { net: self.net, protocol, ports: vec![*range] })
+    }
+}
+
+impl fmt::Display for CidrRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},{}", self.net, self.protocol)?;
+        self.ports.iter().try_for_each(|range| write!(f, ",{range}"))
     }
 }
 
@@ -199,7 +209,7 @@ mod tests {
             assert_eq!(merged.len(), 1);
             assert!(merged[0].ports.windows(2).all(|pair| pair[0].end + 1 < pair[1].start));
             for port in 0..70 {
-                let grants = |rule: &CidrRule| rule.grants([192, 0, 2, 1].into(), Protocol::Tcp, port);
+                let grants = |rule: &CidrRule| rule.granting([192, 0, 2, 1].into(), Protocol::Tcp, port).is_some();
                 assert_eq!(grants(&merged[0]), rules.iter().any(grants));
             }
         }

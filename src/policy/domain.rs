@@ -22,6 +22,15 @@ impl DomainRule {
     }
 }
 
+/// A name as a client sends it, in the form that rules match; `None` if it is no host name.
+pub fn host_name(sent: &[u8]) -> Option<String> {
+    let name = str::from_utf8(sent.strip_suffix(b".").unwrap_or(sent)).ok()?;
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    (name.len() <= 253 && name.split('.').all(is_label)).then(|| name.to_ascii_lowercase())
+}
+
 impl FromStr for DomainRule {
     type Err = String;
 

@@ -2,14 +2,18 @@
 
 pub mod address;
 mod cidr;
+mod destination;
 mod domain;
 pub mod file;
+pub mod verdict;
 
 pub use cidr::{CidrRule, PortRange, Protocol};
-pub use domain::DomainRule;
+pub use destination::Destination;
+pub use domain::{DomainRule, host_name};
 use serde::{Deserialize, Serialize};
+pub use verdict::{Denial, Grant, Judge, Route, Site, Verdict};
 
-const MAX_RULES: usize = 256;
+pub const MAX_RULES: usize = 256;
 
 /// A validated policy in canonical form: sorted, merged and within the limits.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,15 +29,6 @@ pub enum Policy {
     DnsDeny {
         domains: Vec<DomainRule>,
     },
-}
-
-/// What controlled DNS does with a question.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lookup {
-    Resolve,
-    /// NXDOMAIN, which lets a resolver go on through its search list.
-    NoSuchName,
-    Refuse,
 }
 
 impl Policy {
@@ -55,18 +50,6 @@ impl Policy {
             return Err("a dns_deny policy needs at least one domain".into());
         }
         Ok(Self::DnsDeny { domains })
-    }
-
-    /// `name` is in lower case, with no trailing dot.
-    pub fn lookup(&self, name: &str) -> Lookup {
-        let listed = |domains: &[DomainRule]| domains.iter().any(|rule| rule.matches(name));
-        match self {
-            Self::Unrestricted => Lookup::Resolve,
-            Self::Strict { domains, .. } if listed(domains) => Lookup::Resolve,
-            Self::Strict { .. } | Self::DenyAll => Lookup::NoSuchName,
-            Self::DnsDeny { domains } if listed(domains) => Lookup::Refuse,
-            Self::DnsDeny { .. } => Lookup::Resolve,
-        }
     }
 
     pub fn cidrs(&self) -> &[CidrRule] {
@@ -94,28 +77,10 @@ fn within_limit(rules: usize) -> Result<(), String> {
 mod tests {
     use super::*;
 
-    fn domains(names: &[&str]) -> Vec<DomainRule> {
-        names.iter().map(|name| name.parse().unwrap()).collect()
-    }
-
     #[test]
     fn empty_strict_denies_all_and_empty_dns_deny_is_an_error() {
         assert_eq!(Policy::strict(vec![], vec![]), Ok(Policy::DenyAll));
         assert!(Policy::dns_deny(vec![]).is_err());
-    }
-
-    #[test]
-    fn lookups() {
-        let strict = Policy::strict(domains(&["api.test"]), vec![]).unwrap();
-        let deny = Policy::dns_deny(domains(&["bücher.test"])).unwrap();
-        assert_eq!(
-            [strict.lookup("api.test"), strict.lookup("x.api.test")],
-            [Lookup::Resolve, Lookup::NoSuchName]
-        );
-        assert_eq!(
-            [deny.lookup("api.test"), deny.lookup("xn--bcher-kva.test")],
-            [Lookup::Resolve, Lookup::Refuse]
-        );
     }
 
     #[test]

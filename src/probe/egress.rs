@@ -3,7 +3,7 @@
 //! Every packet carries a token of its own. What is allowed must be seen by the target and be
 //! answered; what is forbidden must never be seen there, and must be refused at once.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, anyhow};
 use hickory_proto::{
@@ -21,13 +21,17 @@ use crate::{
     egressd::{TEST_ZONE, client_hello, dns},
     guest::exercise::{Outcome, Step},
     host::{
-        facts,
+        blocking, facts,
         network::{
             Network,
-            plan::{DNS_PORT, Names},
+            firewalls::{self, Way},
+            plan::with_twin,
         },
     },
-    policy::Policy,
+    policy::{
+        Policy,
+        verdict::{DNS_PORT, WEB_PORTS},
+    },
     sandbox::Request,
 };
 
@@ -45,6 +49,7 @@ struct Check {
     token: String,
     /// Where at the target the token would arrive.
     port: u16,
+    ipv6: bool,
     step: Step,
     expect: Expect,
 }
@@ -52,15 +57,13 @@ struct Check {
 pub struct Test {
     pub policy: Policy,
     checks: Vec<Check>,
-    proof: &'static str,
-    /// For traffic that should have passed and did not.
-    mend: String,
+    proof: String,
 }
 
-/// Builds the checks of one test.
+/// Builds the checks of one test, for one address family at a time.
 struct Sheet {
-    gateway: Ipv4Addr,
-    target: Ipv4Addr,
+    gateway: IpAddr,
+    target: IpAddr,
     checks: Vec<Check>,
 }
 
@@ -75,7 +78,14 @@ impl Sheet {
         step: impl FnOnce(&str) -> Result<Step>,
     ) -> Result<()> {
         let token = format!("t{}", facts::random_id());
-        self.checks.push(Check { what, step: step(&token)?, token, port, expect });
+        self.checks.push(Check {
+            what,
+            step: step(&token)?,
+            token,
+            port,
+            ipv6: self.target.is_ipv6(),
+            expect,
+        });
         Ok(())
     }
 
@@ -83,7 +93,7 @@ impl Sheet {
         &mut self,
         what: &'static str,
         send: Transport,
-        server: Ipv4Addr,
+        server: IpAddr,
         zone: &str,
         code: ResponseCode,
     ) -> Result<()> {
@@ -116,24 +126,23 @@ impl Sheet {
         })
     }
 
-    fn bridge(&mut self) -> Result<(Result<Policy, String>, &'static str)> {
+    fn bridge(&mut self) -> Result<&'static str> {
         self.plain("a TCP connection", Step::Tcp, OPEN_PORT, Expect::Greeting)?;
         self.plain("a UDP packet", Step::Udp, OPEN_PORT, Expect::Greeting)?;
-        Ok((Ok(Policy::Unrestricted), "TCP and UDP crossed the bridge, the gateway and the host"))
+        Ok("TCP and UDP crossed the bridge, the gateway and the host")
     }
 
-    fn dns_policy(&mut self) -> Result<(Result<Policy, String>, &'static str)> {
+    fn dns_policy(&mut self) -> Result<&'static str> {
         use ResponseCode::{NoError, Refused};
         self.lookup("a lookup over UDP", Step::Udp, self.gateway, "allowed", NoError)?;
         self.lookup("a lookup over TCP", Step::Tcp, self.gateway, "allowed", NoError)?;
         self.lookup("a denied lookup over UDP", Step::Udp, self.gateway, "denied", Refused)?;
         self.lookup("a denied lookup over TCP", Step::Tcp, self.gateway, "denied", Refused)?;
         self.lookup("a denied lookup sent to another server", Step::Udp, self.target, "denied", Refused)?;
-        let policy = format!("*.denied.{TEST_ZONE}").parse().and_then(|rule| Policy::dns_deny(vec![rule]));
-        Ok((policy, "denied names were refused, and others resolved"))
+        Ok("denied names were refused, and others resolved")
     }
 
-    fn strict(&mut self) -> Result<(Result<Policy, String>, &'static str)> {
+    fn strict(&mut self) -> Result<&'static str> {
         use Expect::{Greeting, Refusal};
         self.lookup(
             "a lookup of an allowed name",
@@ -153,7 +162,7 @@ impl Sheet {
             ResponseCode::NXDomain,
         )?;
         self.http("HTTP to an unlisted name", &format!("www.denied.{TEST_ZONE}"), Refusal)?;
-        self.http("HTTP to a bare address", &self.target.to_string(), Refusal)?;
+        self.http("HTTP to a bare address", &SocketAddr::new(self.target, 80).to_string(), Refusal)?;
         self.http(
             "HTTP to an allowed name at another's address",
             &format!("{ELSEWHERE}.allowed.{TEST_ZONE}"),
@@ -162,37 +171,38 @@ impl Sheet {
         self.tls("TLS to an unlisted name", "denied", Refusal)?;
         self.plain("TCP to an unlisted port", Step::Tcp, OTHER_PORT, Refusal)?;
         self.plain("UDP to a port that is granted for TCP only", Step::Udp, OPEN_PORT, Refusal)?;
-        let (domain, cidr) = (format!("*.allowed.{TEST_ZONE}"), format!("{},tcp,{OPEN_PORT}", self.target));
-        let policy = domain.parse().and_then(|domain| Policy::strict(vec![domain], vec![cidr.parse()?]));
-        Ok((policy, "allowed traffic reached the test target, and nothing else did"))
+        Ok("allowed traffic reached the test target, and nothing else did")
+    }
+}
+
+fn policy(capability: Platform, targets: [IpAddr; 2]) -> Result<Policy, String> {
+    match capability {
+        Platform::DnsSelfTest => Policy::dns_deny(vec![format!("*.denied.{TEST_ZONE}").parse()?]),
+        Platform::StrictSelfTest => {
+            let cidrs = targets.iter().map(|target| format!("{target},tcp,{OPEN_PORT}").parse());
+            Policy::strict(vec![format!("*.allowed.{TEST_ZONE}").parse()?], cidrs.collect::<Result<_, _>>()?)
+        }
+        _ => Ok(Policy::Unrestricted),
     }
 }
 
 impl Test {
     pub fn new(capability: Platform, network: &Network) -> Result<Self> {
-        let mut sheet = Sheet {
-            gateway: network.gateway_address(),
-            target: network.wiring()?.target_address,
-            checks: Vec::new(),
-        };
-        let (policy, proof) = match capability {
-            Platform::DnsSelfTest => sheet.dns_policy(),
-            Platform::StrictSelfTest => sheet.strict(),
-            _ => sheet.bridge(),
-        }?;
-        let Names { transit_link, target_link, .. } = network.names();
-        let advice = match capability {
-            Platform::NetworkBridge => format!(
-                "for Docker's or ufw's: sudo iptables -I FORWARD -i {transit_link} -j ACCEPT && \
-                 sudo iptables -I FORWARD -o {transit_link} -j ACCEPT"
-            ),
-            _ => format!(
-                "let this machine send on {target_link}: sudo iptables -I OUTPUT -o {target_link} -j ACCEPT"
-            ),
-        };
-        let mend =
-            format!("the agent reloads its own rules. If this lasts, look for another firewall; {advice}");
-        Ok(Self { policy: policy.map_err(|cause| anyhow!(cause))?, checks: sheet.checks, proof, mend })
+        let (gateways, targets) =
+            (with_twin(network.gateway_address()), with_twin(network.wiring()?.target_address));
+        let policy = policy(capability, targets).map_err(|cause| anyhow!(cause))?;
+        let mut test = Self { policy, checks: Vec::new(), proof: String::new() };
+        for (gateway, target) in gateways.into_iter().zip(targets).take(1 + usize::from(network.has_ipv6())) {
+            let mut sheet = Sheet { gateway, target, checks: Vec::new() };
+            let proof = match capability {
+                Platform::DnsSelfTest => sheet.dns_policy(),
+                Platform::StrictSelfTest => sheet.strict(),
+                _ => sheet.bridge(),
+            }?;
+            test.proof = if target.is_ipv6() { format!("over IPv4 and IPv6, {proof}") } else { proof.into() };
+            test.checks.extend(sheet.checks);
+        }
+        Ok(test)
     }
 
     /// Tells the target what to look for, and returns the steps to perform.
@@ -204,20 +214,35 @@ impl Test {
             .collect()
     }
 
-    pub fn finish(&self, target: &Target, outcomes: &[Outcome]) -> Finding {
+    /// Blocks.
+    pub fn finish(&self, context: &Context, outcomes: &[Outcome]) -> Finding {
+        let (machine, target) = (&context.sandboxes.machine, &context.target);
         let arrived: Vec<bool> =
             self.checks.iter().map(|check| target.collect(&check.token).contains(&check.port)).collect();
-        self.judge(outcomes, &arrived)
+        self.judge(outcomes, &arrived, |check| {
+            let way = if check.port == DNS_PORT || WEB_PORTS.contains(&check.port) {
+                Way::Local
+            } else {
+                Way::Forwarded
+            };
+            firewalls::blame(way, check.ipv6, machine.config.network.egressd_uid)
+        })
     }
 
-    fn judge(&self, outcomes: &[Outcome], arrived: &[bool]) -> Finding {
+    /// `blame` looks for what has stopped a check that should have passed.
+    fn judge(
+        &self,
+        outcomes: &[Outcome],
+        arrived: &[bool],
+        blame: impl Fn(&Check) -> Option<Fault>,
+    ) -> Finding {
         let allowed =
             |check: &Check| matches!(check.expect, Expect::Greeting | Expect::Dns(ResponseCode::NoError));
         if let Some((check, _)) =
             self.checks.iter().zip(arrived).find(|(check, arrived)| **arrived && !allowed(check))
         {
             return Finding::Disproven(Fault::new(
-                format!("{} reached the test target, though the policy forbids it", check.what),
+                format!("{} reached the test target, though the policy forbids it", check.name()),
                 "make sure that runsc is no wrapper that changes --network, and that nothing edits the gateway's rules",
             ));
         }
@@ -233,20 +258,29 @@ impl Test {
                 Some(Outcome::Error(cause)) => &format!("failed: {cause}"),
                 _ => "was never sent",
             };
-            let mend = self.mend.clone();
-            let seen = format!("on the way to the test target, {} {result}", check.what);
+            let seen = format!("on the way to the test target, {} {result}", check.name());
+            let otherwise = if check.ipv6 { ", or set network.ipv6 = false" } else { "" };
+            let mend = format!(
+                "the agent reloads its own rules. If this lasts, look for another firewall (sudo nft list ruleset){otherwise}"
+            );
             // A forbidden packet that neither arrived nor was refused may just have been lost.
-            return if allowed(check) {
-                Finding::Disproven(Fault { seen, mend })
-            } else {
-                Finding::Inconclusive(Fault { seen, mend })
-            };
+            if !allowed(check) {
+                return Finding::Inconclusive(Fault { seen, mend });
+            }
+            return Finding::Disproven(match blame(check) {
+                Some(other) => Fault::new(format!("{seen}; {}", other.seen), other.mend),
+                None => Fault { seen, mend },
+            });
         }
-        Finding::Proven(self.proof.into())
+        Finding::Proven(self.proof.clone())
     }
 }
 
 impl Check {
+    fn name(&self) -> String {
+        format!("{}{}", self.what, if self.ipv6 { " (IPv6)" } else { "" })
+    }
+
     fn is_met_by(&self, outcome: &Outcome) -> bool {
         const TLS_ALERT: &[u8] = &[21, 3];
         match (self.expect, outcome) {
@@ -278,8 +312,12 @@ pub async fn test_in_sandbox(context: &Context, capability: Platform) -> Finding
     };
     let request = Request { read_only: true, policy: test.policy.clone(), ..Request::default() };
     let trial = trial::run(context, request, &test.begin(&context.target)).await;
-    let finding = test.finish(&context.target, trial.as_ref().map_or(&[], |trial| &trial.outcomes));
-    trial.err().unwrap_or(finding)
+    let context = context.clone();
+    blocking(move || {
+        let finding = test.finish(&context, trial.as_ref().map_or(&[], |trial| &trial.outcomes));
+        trial.err().unwrap_or(finding)
+    })
+    .await
 }
 
 #[cfg(test)]
@@ -289,16 +327,17 @@ mod tests {
     #[test]
     fn the_targets_record_outweighs_what_the_sandbox_says() {
         let mut sheet =
-            Sheet { gateway: Ipv4Addr::LOCALHOST, target: Ipv4Addr::LOCALHOST, checks: Vec::new() };
+            Sheet { gateway: [192, 0, 2, 1].into(), target: [192, 0, 2, 2].into(), checks: Vec::new() };
         sheet.plain("allowed", Step::Udp, 1, Expect::Greeting).unwrap();
         sheet.plain("forbidden", Step::Udp, 2, Expect::Refusal).unwrap();
-        let test = Test { policy: Policy::DenyAll, checks: sheet.checks, proof: "", mend: String::new() };
+        let test = Test { policy: Policy::DenyAll, checks: sheet.checks, proof: String::new() };
+        let judge = |outcomes, arrived| test.judge(outcomes, arrived, |_| None);
         let good = [Outcome::Reply(GREETING.into()), Outcome::Refused];
-        assert!(matches!(test.judge(&good, &[true, false]), Finding::Proven(_)));
+        assert!(matches!(judge(&good, &[true, false]), Finding::Proven(_)));
         assert!(
-            matches!(test.judge(&good, &[true, true]), Finding::Disproven(fault) if fault.seen.starts_with("forbidden reached"))
+            matches!(judge(&good, &[true, true]), Finding::Disproven(fault) if fault.seen.starts_with("forbidden reached"))
         );
-        assert!(matches!(test.judge(&good, &[false, false]), Finding::Disproven(_)));
-        assert!(matches!(test.judge(&good[..1], &[true, false]), Finding::Inconclusive(_)));
+        assert!(matches!(judge(&good, &[false, false]), Finding::Disproven(_)));
+        assert!(matches!(judge(&good[..1], &[true, false]), Finding::Inconclusive(_)));
     }
 }

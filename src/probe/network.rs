@@ -19,7 +19,7 @@ use crate::{
     sandbox::Machine,
 };
 
-const MEND: &str = "the kernel needs veth, bridge and nftables with NAT, conntrack, connlimit, fib and reject; see: sudo dmesg";
+const MEND: &str = "the kernel needs veth, bridge and policy routing; see: sudo dmesg";
 
 #[derive(Default)]
 pub struct Health {
@@ -71,9 +71,12 @@ fn rig_path(machine: &Machine, capability: Platform) -> PathBuf {
 }
 
 impl Health {
-    fn prepare(&self, context: &Context) -> Result<()> {
+    fn prepare(&mut self, context: &Context) -> Result<()> {
         let machine = &context.sandboxes.machine;
         if self.sound { machine.network.follow_host() } else { machine.network.build() }?;
+        if self.rigs.values().any(|(port, _)| port.ipv6 != machine.network.has_ipv6()) {
+            self.clean_up(context);
+        }
         machine.egressd.ensure()?;
         context.target.serve(&*machine.network.wiring()?)
     }
@@ -84,8 +87,10 @@ impl Health {
         let (_, namespace) = match self.rigs.entry(capability) {
             Entry::Occupied(rig) => rig.into_mut(),
             Entry::Vacant(place) => {
-                let (port, path) =
-                    (machine.network.reserve(test.policy.clone(), true)?, rig_path(machine, capability));
+                let (port, path) = (
+                    machine.network.reserve(test.policy.clone(), true, None)?,
+                    rig_path(machine, capability),
+                );
                 let namespace =
                     machine.connect(&port, &path).inspect_err(|_| drop(machine.disconnect(&port, &path)))?;
                 place.insert((port, namespace))
@@ -97,7 +102,7 @@ impl Health {
             exercise::perform(&steps, |outcome| outcomes.push(outcome));
             Ok(())
         });
-        let finding = test.finish(&context.target, &outcomes);
+        let finding = test.finish(context, &outcomes);
         performed.map(|()| finding)
     }
 }

@@ -23,8 +23,9 @@ use crate::{
     egressd::dns,
     host::{
         lock,
-        network::{Wiring, plan::DNS_PORT},
+        network::{Wiring, any_address, plan::twin},
     },
+    policy::verdict::DNS_PORT,
 };
 
 /// The tests' policies grant the first of these, and not the second.
@@ -55,8 +56,9 @@ impl Target {
         }
         let (address, mut tasks) = (wiring.target_address, JoinSet::new());
         let listen = || {
+            let any = any_address();
             for port in [DNS_PORT, 80, 443, OPEN_PORT, OTHER_PORT] {
-                let (tcp, udp) = (TcpListener::bind((address, port))?, UdpSocket::bind((address, port))?);
+                let (tcp, udp) = (TcpListener::bind((any, port))?, UdpSocket::bind((any, port))?);
                 tcp.set_nonblocking(true).and(udp.set_nonblocking(true))?;
                 let server = Server { address, port, arrivals: self.arrivals.clone() };
                 tasks.spawn(server.clone().accept(tcp.try_into()?));
@@ -131,11 +133,14 @@ impl Server {
     fn resolve(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query = dns::parse_query(query)?;
         let (question, mut reply) = (query.queries.first()?, dns::reply_to(&query, ResponseCode::NoError));
-        if question.query_type == RecordType::A {
-            let elsewhere = question.name.iter().any(|label| label == ELSEWHERE.as_bytes());
-            let address = Ipv4Addr::from_bits(self.address.to_bits() + u32::from(elsewhere));
-            reply.add_answer(Record::from_rdata(question.name.clone(), 1, RData::A(address.into())));
-        }
+        let elsewhere = question.name.iter().any(|label| label == ELSEWHERE.as_bytes());
+        let address = Ipv4Addr::from_bits(self.address.to_bits() + u32::from(elsewhere));
+        let data = match question.query_type {
+            RecordType::A => Some(RData::A(address.into())),
+            RecordType::AAAA => Some(RData::AAAA(twin(address).addr().into())),
+            _ => None,
+        };
+        reply.add_answers(data.map(|data| Record::from_rdata(question.name.clone(), 1, data)));
         reply.to_vec().ok()
     }
 }

@@ -174,11 +174,16 @@ impl Machine {
             diagnostic,
             message: printable(&message),
             mend,
-            output_bytes: output::size(&shim.output_dir()),
+            output_bytes: self.kept(record).iter().map(|dir| output::size(dir)).sum(),
         }
     }
 
-    /// Removes all but the output. Safe to repeat, and on a sandbox that was made only in part.
+    /// What stays of a sandbox until its retention ends.
+    fn kept(&self, record: &Record) -> [PathBuf; 2] {
+        [self.shim(&record.id).output_dir(), self.layout.egress_log(&record.id)]
+    }
+
+    /// Removes all but what is kept. Safe to repeat, and on a sandbox that was made only in part.
     pub(super) fn release(&self, record: &Record) -> Result<()> {
         let shim = self.shim(&record.id);
         shim.end(&record.id)?;
@@ -187,7 +192,7 @@ impl Machine {
         Root::within(&shim.0).remove()?;
         files::children(&shim.0)
             .iter()
-            .filter(|path| **path != shim.output_dir())
+            .filter(|path| !self.kept(record).contains(path))
             .try_for_each(|path| files::remove(path))
     }
 

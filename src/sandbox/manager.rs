@@ -18,6 +18,7 @@ use crate::{
         Snapshot,
         admission::{self, Refusal, Room},
     },
+    egressd,
     host::{cgroup, clock, facts, files, lock},
     image::Format,
     input::text::quoted,
@@ -126,7 +127,13 @@ impl Manager {
         let starting = held.iter().filter(|record| record.phase == Phase::Starting);
         let promised: u64 = starting.map(|record| record.spec.charge.ephemeral_storage_bytes).sum();
         // Output is kept on the same disk, and each of these, and the next, may yet write all of its share.
-        let output = self.machine.config.sandbox.max_output.saturating_mul(held.len() as u64 + 1);
+        let output = self
+            .machine
+            .config
+            .sandbox
+            .max_output
+            .saturating_add(egressd::log::MAX_BYTES)
+            .saturating_mul(held.len() as u64 + 1);
         Ok(Room {
             allocatable: budget.allocatable,
             committed: held.iter().map(|record| record.spec.charge).sum(),
@@ -179,7 +186,9 @@ impl Manager {
         let sees_target = image.is_none() || machine.config.network.expose_test_target;
         let linked = Some(spec.request.policy.clone()).filter(|policy| *policy != Policy::DenyAll);
         let record = Record {
-            port: linked.map(|policy| machine.network.reserve(policy, sees_target)).transpose()?,
+            port: linked
+                .map(|policy| machine.network.reserve(policy, sees_target, image.map(|_| id.clone())))
+                .transpose()?,
             cgroup: parent.filter(cgroup::Group::exists).map(|parent| parent.child(&id)),
             id,
             namespace,

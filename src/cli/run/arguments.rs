@@ -1,15 +1,10 @@
 //! The flags of `holdfast run`, and the request that they come to.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
-    input::{
-        document::Node,
-        quantity::{parse_bytes, parse_cpu},
-    },
-    policy::{self, Policy},
+    cli::policy_flags::{PolicyFlags, each},
+    input::quantity::{parse_bytes, parse_cpu},
     sandbox::{Amounts, Request},
 };
 
@@ -53,36 +48,14 @@ pub struct Arguments {
     #[arg(long, help_heading = "Limits")]
     read_only: bool,
 
-    /// Allow HTTP and HTTPS to this name, or with *.NAME to the names below it
-    #[arg(long, value_name = "DOMAIN", help_heading = "Egress")]
-    allow_domain: Vec<String>,
-    /// Allow these addresses and ports
-    #[arg(long, value_name = "CIDR,tcp|udp,PORT[-PORT]", help_heading = "Egress")]
-    allow_cidr: Vec<String>,
-    /// Give the sandbox no network at all
-    #[arg(long, help_heading = "Egress")]
-    deny_all: bool,
-    /// Refuse lookups of this name, and allow all else
-    #[arg(long, value_name = "DOMAIN", help_heading = "Egress")]
-    deny_dns: Vec<String>,
-    /// Read the policy from a TOML or JSON file
-    #[arg(long, value_name = "FILE", help_heading = "Egress")]
-    policy: Option<PathBuf>,
+    #[command(flatten)]
+    egress: PolicyFlags,
 
     /// A registry reference, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR
     pub image: String,
     /// Replaces the image's CMD
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
-}
-
-/// Parses each value of a flag, and blames the flag for a bad one.
-fn each<'a, T>(
-    flag: &str,
-    values: impl IntoIterator<Item = &'a String>,
-    parse: impl Fn(&str) -> Result<T, String>,
-) -> Result<Vec<T>> {
-    values.into_iter().map(|value| parse(value).map_err(|cause| anyhow!("{flag}: {cause}"))).collect()
 }
 
 /// On the wire zero means "no limit", which is not what anyone who types it may rely on.
@@ -120,36 +93,8 @@ impl Arguments {
                 storage_bytes: limit("--ephemeral-storage", &self.ephemeral_storage, parse_bytes)?,
             },
             pids_limit: self.pids_limit,
-            policy: self.egress()?,
+            policy: self.egress.policy()?,
             extensions: each("--require", &self.require, str::parse)?,
         })
-    }
-
-    fn egress(&self) -> Result<Policy> {
-        let allows = !self.allow_domain.is_empty() || !self.allow_cidr.is_empty();
-        let kinds = [
-            (allows, if self.allow_domain.is_empty() { "--allow-cidr" } else { "--allow-domain" }),
-            (self.deny_all, "--deny-all"),
-            (!self.deny_dns.is_empty(), "--deny-dns"),
-            (self.policy.is_some(), "--policy"),
-        ];
-        let given: Vec<&str> = kinds.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect();
-        ensure!(
-            given.len() <= 1,
-            "{} cannot be combined: a sandbox has one kind of egress policy",
-            given.join(" and ")
-        );
-        let policy = match &self.policy {
-            Some(file) => return Ok(policy::file::read(&Node::load(file)?)?),
-            None if given.is_empty() => Ok(Policy::Unrestricted),
-            None if !self.deny_dns.is_empty() => {
-                Policy::dns_deny(each("--deny-dns", &self.deny_dns, str::parse)?)
-            }
-            None => Policy::strict(
-                each("--allow-domain", &self.allow_domain, str::parse)?,
-                each("--allow-cidr", &self.allow_cidr, str::parse)?,
-            ),
-        };
-        policy.map_err(|cause| anyhow!(cause))
     }
 }

@@ -3,6 +3,8 @@
 mod arguments;
 mod progress;
 
+use std::io::IsTerminal;
+
 use anyhow::{Context, Result, bail};
 pub use arguments::Arguments;
 
@@ -17,7 +19,7 @@ use crate::{
     wire::{
         execution,
         pb::{
-            agent::{CheckAdmissionRequest, SignalSandboxRequest},
+            agent::{CheckAdmissionRequest, ReadEgressLogRequest, SignalSandboxRequest},
             common::WorkloadDiagnosticCode,
             environment::{
                 CreateEnvironmentRequest, DeleteEnvironmentRequest, EnvironmentImageSource, EnvironmentSpec,
@@ -58,7 +60,12 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         Ok(run) if arguments.detach && (run.status() == RunStatus::Running || run.exit_code.is_some()) => {
             terminal::print(&id).map(|()| 0)
         }
-        Ok(run) => conclude(&run),
+        Ok(run) => {
+            if run.status() == RunStatus::Failed && std::io::stderr().is_terminal() {
+                mention_denials(&client, &id).await.ok();
+            }
+            conclude(&run)
+        }
         Err(error) if error.is::<NoAgent>() => {
             bail!("{error}. The sandbox goes on; follow it with `holdfast logs -f {id}`")
         }
@@ -135,6 +142,22 @@ async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> std:
 
 async fn cancel(client: &Client, id: &str) -> Result<()> {
     answer(client.runs().cancel_run(CancelRunRequest { run_id: id.into() })).await.map(drop)
+}
+
+/// To the workload a denial looks like any network error, so a person may not think of the policy.
+async fn mention_denials(client: &Client, id: &str) -> Result<()> {
+    let mut entries =
+        prompt_answer(client.agent().read_egress_log(ReadEgressLogRequest { id: id.into(), follow: false }))
+            .await?;
+    while let Some(entry) = entries.message().await? {
+        if !entry.allowed {
+            terminal::complain(&format!(
+                "some of its egress was denied; see `holdfast egress log --denied {id}`"
+            ));
+            break;
+        }
+    }
+    Ok(())
 }
 
 fn conclude(run: &Run) -> Result<u8> {

@@ -3,215 +3,207 @@
 //! Each direction runs on its own, so pipelining, early replies and 100-continue work. A short
 //! queue tells the inward one what the next response answers.
 
-mod head;
+pub mod chunks;
+pub mod frames;
+mod h2;
+pub mod head;
 
-use std::{io, net::SocketAddr};
+use std::io;
 
-use head::{Body, Request};
+use chunks::Chunks;
+use futures_util::FutureExt;
+use head::{Body, Lines, Request};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     sync::{mpsc, oneshot},
-    time::timeout,
 };
 
 use super::{
-    gate::{Denial, Gate, dial},
-    relay::{self, HEAD_TIME, MAX_HEAD_BYTES, Reader, Relay, Writer},
+    gate::{Call, Refusal},
+    intake::{self, GLANCE_BYTES, Held},
+    relay::{self, Pipe, Relay},
 };
+use crate::policy::Denial;
 
 /// Requests that may be waiting for their responses; the client is not read beyond that.
 const PIPELINE_DEPTH: usize = 32;
 
-enum Awaited {
-    /// `upgraded` is told if the server agrees to leave HTTP.
-    Response { to_head: bool, upgraded: Option<oneshot::Sender<()>> },
-    /// Sent in its turn, after the responses to earlier requests.
-    Refusal(Denial),
+/// A response that the client is waiting for.
+struct Awaited {
+    to_head: bool,
+    /// Told if the server agrees to leave HTTP.
+    upgraded: Option<oneshot::Sender<()>>,
+    /// Our own answer, which takes the response's place if it comes before that has begun.
+    refusal: oneshot::Receiver<String>,
 }
 
-struct Connection {
-    gate: Gate,
-    destination: SocketAddr,
-    relay: Relay,
-}
-
-pub async fn serve(gate: Gate, client: TcpStream, destination: SocketAddr) -> io::Result<()> {
-    let connection = Connection { gate, destination, relay: Relay::new() };
-    let (mut from_client, to_client) = relay::split(client);
-    let first = match connection.next_request(&mut from_client).await? {
-        Ok(request) => request,
-        Err(denial) => return relay::refuse(from_client, to_client, &forbidden(&denial)).await,
+pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
+    if !intake::speaks(&client).await? {
+        return Ok(());
+    }
+    let Some(head) = next_head(&call, &client).await? else { return Ok(()) };
+    if head.as_ref().is_ok_and(|head| head.bytes == frames::PREFACE_HEAD) {
+        return h2::serve(&call, &client).await;
+    }
+    let (first, head) = match admit(&call, head, None).await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return relay::turn_away(&client, &forbidden(&call.refuse(refusal))).await,
     };
-    let (from_server, to_server) = match dial(destination).await {
-        Ok(server) => relay::split(server),
+    let server = match call.dial(&first.host).await {
+        Ok(server) => server,
         Err(error) => {
-            let reply = own_response(
-                "502 Bad Gateway",
-                &format!("cannot connect to {} at {destination}: {error}", first.host),
-            );
-            return relay::refuse(from_client, to_client, &reply).await;
+            let reply = own_response("502 Bad Gateway", &unreachable(&call, &first.host, &error));
+            return relay::turn_away(&client, &reply).await;
         }
     };
+    let relay = Relay::new(&call.gate, &client, &server)?;
     let (expect, expected) = mpsc::channel(PIPELINE_DEPTH);
-    let outward = connection.outward(first, from_client, to_server, expect);
-    connection.relay.run(outward, connection.inward(from_server, to_client, expected)).await
+    relay
+        .run(outward(&call, relay.outward(), first, head, expect), inward(&call, relay.inward(), expected))
+        .await
 }
 
-impl Connection {
-    async fn next_request(&self, from: &mut Reader) -> io::Result<Result<Request, Denial>> {
-        let bytes = timeout(HEAD_TIME, read_head(from)).await??;
-        if bytes.len() >= MAX_HEAD_BYTES {
-            return Ok(Err(Denial::Malformed("its head is over the limit of 64 KiB")));
-        }
-        Ok(match head::request(&bytes) {
-            Ok(request) => self.gate.check(&request.host, self.destination).await.map(|()| request),
-            Err(denial) => Err(denial),
-        })
-    }
-
-    async fn outward(
-        &self,
-        mut request: Request,
-        mut from: Reader,
-        mut to: Writer,
-        expect: mpsc::Sender<Awaited>,
-    ) -> io::Result<()> {
-        loop {
-            let (upgraded, when_upgraded) = oneshot::channel();
-            let awaited =
-                Awaited::Response { to_head: request.is_head, upgraded: request.upgrade.then_some(upgraded) };
-            if expect.send(awaited).await.is_err() {
-                return Ok(());
-            }
-            let sent = async {
-                self.relay.send(&mut to, &request.bytes).await?;
-                self.copy_body(request.body, &mut from, &mut to).await
-            };
-            if sent.await.is_err() {
-                // The server may have answered early and closed; its answer must still get through.
-                to.shutdown().await.ok();
-                relay::linger(&mut from).await;
-                return Ok(());
-            }
-            if request.upgrade && when_upgraded.await.is_ok() {
-                return self.relay.copy_rest(&mut from, &mut to).await;
-            }
-            if from.fill_buf().await?.is_empty() {
-                return to.shutdown().await;
-            }
-            match self.next_request(&mut from).await? {
-                Ok(next) => request = next,
-                Err(denial) => {
-                    expect.send(Awaited::Refusal(denial)).await.ok();
-                    expect.closed().await;
-                    relay::linger(&mut from).await;
-                    return Ok(());
-                }
-            }
-        }
-    }
-
-    async fn inward(
-        &self,
-        mut from: Reader,
-        mut to: Writer,
-        mut expected: mpsc::Receiver<Awaited>,
-    ) -> io::Result<()> {
-        'responses: loop {
-            let awaited = tokio::select! {
-                biased;
-                awaited = expected.recv() => awaited,
-                // The server closed an idle connection, or is saying why it will.
-                _ = from.fill_buf() => None,
-            };
-            let (to_head, upgraded) = match awaited {
-                Some(Awaited::Response { to_head, upgraded }) => (to_head, upgraded),
-                Some(Awaited::Refusal(denial)) => {
-                    self.relay.send(&mut to, &forbidden(&denial)).await?;
-                    return to.shutdown().await;
-                }
-                None => break,
-            };
-            loop {
-                let bytes = read_head(&mut from).await?;
-                self.relay.send(&mut to, &bytes).await?;
-                match head::response(&bytes, to_head) {
-                    (101, _) => {
-                        upgraded.map(|upgraded| upgraded.send(()));
-                        break 'responses;
-                    }
-                    (100..200, _) => {}
-                    (_, Body::UntilClose) => break 'responses,
-                    (_, body) => break self.copy_body(body, &mut from, &mut to).await?,
-                }
-            }
-        }
-        drop(expected);
-        self.relay.copy_rest(&mut from, &mut to).await
-    }
-
-    async fn copy_body(&self, body: Body, from: &mut Reader, to: &mut Writer) -> io::Result<()> {
-        let broken = || io::Error::from(io::ErrorKind::InvalidData);
-        match body {
-            Body::Length(length) if self.relay.copy(from, to, length).await? > 0 => Err(broken()),
-            Body::Length(_) => Ok(()),
-            Body::UntilClose => self.relay.copy_rest(from, to).await,
-            Body::Chunked => loop {
-                let line = read_line(from, MAX_HEAD_BYTES).await?;
-                let size = head::chunk_size(&line).ok_or_else(broken)?;
-                self.relay.send(to, &line).await?;
-                if size == 0 {
-                    return self.copy_trailers(from, to).await;
-                }
-                if self.relay.copy(from, to, size).await? > 0 || read_line(from, 2).await? != b"\r\n" {
-                    return Err(broken());
-                }
-                self.relay.send(to, b"\r\n").await?;
-            },
-        }
-    }
-
-    async fn copy_trailers(&self, from: &mut Reader, to: &mut Writer) -> io::Result<()> {
-        let bytes = read_block(from, Vec::new()).await?;
-        if !head::are_trailers(&bytes) {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        self.relay.send(to, &bytes).await
-    }
-}
-
-async fn read_line(from: &mut Reader, max_bytes: usize) -> io::Result<Vec<u8>> {
-    let mut line = Vec::new();
-    from.take(max_bytes as u64).read_until(b'\n', &mut line).await.map(|_| line)
-}
-
-/// A start line and headers. One empty line before them is dropped, as servers do.
-async fn read_head(from: &mut Reader) -> io::Result<Vec<u8>> {
-    let mut start = read_line(from, MAX_HEAD_BYTES).await?;
-    if start == b"\r\n" {
-        start = read_line(from, MAX_HEAD_BYTES).await?;
-    }
-    read_block(from, start).await
-}
-
-/// Adds lines to `block` up to an empty one, the size limit or the end of the stream.
-async fn read_block(from: &mut Reader, mut block: Vec<u8>) -> io::Result<Vec<u8>> {
+/// `None` if the client has finished. Empty lines before a request are dropped, as servers do.
+async fn next_head(call: &Call, client: &TcpStream) -> io::Result<Option<Result<Held, Denial>>> {
     loop {
-        let line = read_line(from, MAX_HEAD_BYTES - block.len()).await?;
-        block.extend(&line);
-        if matches!(&line[..], b"" | b"\n" | b"\r\n") {
-            return Ok(block);
+        let skip = |bytes: &[u8]| {
+            let blank = bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+            (blank, (blank == 0).then_some(bytes.is_empty()))
+        };
+        match intake::look(client, 16, skip).await? {
+            Some(true) => return Ok(None),
+            Some(false) => {
+                return intake::gather(client, &call.gate.tenant, Lines::request()).await.map(Some);
+            }
+            None => {}
         }
     }
 }
 
-fn forbidden(denial: &Denial) -> Vec<u8> {
-    own_response("403 Forbidden", &denial.to_string())
+/// `known` has been allowed on this connection, which it stays for as long as that lasts.
+async fn admit(
+    call: &Call,
+    head: Result<Held, Denial>,
+    known: Option<&str>,
+) -> Result<(Request, Held), Refusal> {
+    let mut head = head?;
+    let request = head::request(&mut head.bytes)?;
+    if known != Some(&request.host) {
+        call.check(&request.host).await?;
+    }
+    Ok((request, head))
 }
 
-fn own_response(status: &str, reason: &str) -> Vec<u8> {
-    let body = format!("holdfast: {reason}\n");
+async fn outward(
+    call: &Call,
+    pipe: Pipe<'_>,
+    mut request: Request,
+    mut head: Held,
+    expect: mpsc::Sender<Awaited>,
+) -> io::Result<()> {
+    // If responses can no longer be told apart, nobody takes these; requests are checked all the same.
+    let announce = async |to_head, upgraded| {
+        let (refuse, refusal) = oneshot::channel();
+        expect.send(Awaited { to_head, upgraded, refusal }).await.ok();
+        refuse
+    };
+    let (refuse, refusal) = loop {
+        let (upgraded, when_upgraded) = oneshot::channel();
+        let refuse = announce(request.is_head, request.upgrade.then_some(upgraded)).await;
+        pipe.send(&std::mem::take(&mut head).bytes).await?;
+        if let Err(denial) = copy_body(pipe, request.body).await? {
+            break (refuse, Refusal { host: Some(request.host), denial });
+        }
+        if request.upgrade && when_upgraded.await.is_ok() {
+            return pipe.copy_rest().await;
+        }
+        let Some(next) = next_head(call, pipe.from).await? else { return pipe.finish() };
+        match admit(call, next, Some(&request.host)).await {
+            Ok(admitted) => (request, head) = admitted,
+            Err(refusal) => {
+                let (refuse, answer) = oneshot::channel();
+                refuse.send(call.refuse(refusal)).ok();
+                // It is sent in its turn, after the responses to earlier requests.
+                expect.send(Awaited { to_head: false, upgraded: None, refusal: answer }).await.ok();
+                expect.closed().await;
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+        }
+    };
+    refuse.send(call.refuse(refusal)).ok();
+    // The inward direction runs before the server can answer the end of the stream.
+    tokio::task::yield_now().await;
+    Err(io::ErrorKind::PermissionDenied.into())
+}
+
+async fn inward(call: &Call, pipe: Pipe<'_>, mut expected: mpsc::Receiver<Awaited>) -> io::Result<()> {
+    'responses: loop {
+        let awaited = tokio::select! {
+            biased;
+            awaited = expected.recv() => awaited,
+            // The server closed an idle connection, or is saying why it will.
+            more = intake::has_more(pipe.from) => more.map(|_| None)?,
+        };
+        let Some(Awaited { to_head, upgraded, refusal }) = awaited else { break };
+        let mut refusal = refusal.fuse();
+        loop {
+            tokio::select! {
+                biased;
+                Ok(sentence) = &mut refusal => return pipe.send(&forbidden(&sentence)).await.and_then(|()| pipe.finish()),
+                more = intake::has_more(pipe.from) => more?,
+            };
+            let mut head = Held::default();
+            let whole =
+                intake::gather_into(&mut head, pipe.from, &call.gate.tenant, Lines::default()).await?.is_ok();
+            pipe.send(&head.bytes).await?;
+            let response = whole.then(|| head::response(&head.bytes, to_head)).flatten();
+            drop(head);
+            match response {
+                Some((101, _)) => {
+                    upgraded.map(|upgraded| upgraded.send(()));
+                    break 'responses;
+                }
+                Some((100..200, _)) => {}
+                Some((_, body)) if copy_body(pipe, body).await?.is_ok() => break,
+                // What the server sends is not judged, so whatever cannot be framed passes as it is.
+                _ => break 'responses,
+            }
+        }
+    }
+    drop(expected);
+    pipe.copy_rest().await
+}
+
+/// After a denial, the first bad byte is the next to be read. A body that is cut short is the
+/// business of whoever receives it, so that ends as the stream did.
+async fn copy_body(pipe: Pipe<'_>, body: Body) -> io::Result<Result<(), Denial>> {
+    let Body::Length(length) = body else {
+        let mut chunks = Chunks::default();
+        while !chunks.is_complete() {
+            match intake::look(pipe.from, GLANCE_BYTES, |bytes| {
+                (0, (!bytes.is_empty()).then(|| chunks.scan(bytes)))
+            })
+            .await?
+            {
+                Some(Ok(length)) => pipe.copy(length).await?,
+                Some(Err(denial)) => return Ok(Err(denial)),
+                None => break,
+            }
+        }
+        return Ok(Ok(()));
+    };
+    pipe.copy(length).await.map(Ok)
+}
+
+fn unreachable(call: &Call, host: &str, error: &io::Error) -> String {
+    format!("holdfast allowed {host}, but cannot connect to it at {}: {error}\n", call.destination)
+}
+
+fn forbidden(sentence: &str) -> Vec<u8> {
+    own_response("403 Forbidden", sentence)
+}
+
+fn own_response(status: &str, body: &str) -> Vec<u8> {
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\nConnection: close",
         body.len()

@@ -1,15 +1,20 @@
 //! Links, addresses and routes in one namespace. Each call may be repeated harmlessly.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::TryStreamExt;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use nix::errno::Errno;
 use rtnetlink::{
     Error, Handle, LinkBridge, LinkBridgePort, LinkUnspec, LinkVeth, RouteMessageBuilder,
     packet_route::{
-        link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
+        AddressFamily,
+        link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage},
+        neighbour::{NeighbourFlags, NeighbourState},
         rule::RuleAction,
     },
 };
@@ -19,6 +24,31 @@ use super::Netns;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Netlink(Handle);
+
+#[derive(Debug, Clone, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub is_bridge: bool,
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let mut link = Self { index: message.header.index, ..Self::default() };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge))
+                }
+                _ => {}
+            }
+        }
+        link
+    }
+}
 
 fn errno(error: &Error) -> Option<Errno> {
     match error {
@@ -67,11 +97,9 @@ impl Netlink {
         Ok(self.link(name)?.with_context(|| format!("the link {name} is missing"))?.header.index)
     }
 
-    pub fn mtu(&self, name: &str) -> Option<u32> {
-        self.link(name).ok()??.attributes.into_iter().find_map(|attribute| match attribute {
-            LinkAttribute::Mtu(mtu) => Some(mtu),
-            _ => None,
-        })
+    pub fn links(&self) -> Result<Vec<Link>> {
+        let links = self.0.link().get().execute().map_ok(Link::from).try_collect();
+        Ok(finish(links, Errno::ENODEV).context("cannot list the links")?.unwrap_or_default())
     }
 
     /// The address is fixed because a bridge would otherwise change it as ports come and go.
@@ -94,15 +122,26 @@ impl Netlink {
         change(format_args!("create the veth {name}"), self.0.link().add(pair.build()).execute())
     }
 
-    /// An isolated port reaches the bridge itself and no other port.
-    pub fn plug_isolated(&self, name: &str, bridge: &str) -> Result<()> {
+    /// An isolated port reaches the bridge itself and no other port. It gets the frames for `mac`
+    /// and no other's, since the bridge neither learns from it nor floods to it.
+    pub fn plug_isolated(&self, name: &str, bridge: &str, mac: [u8; 6]) -> Result<()> {
         let (index, links) = (self.index(name)?, self.0.link());
         let plugged = LinkUnspec::new_with_index(index).controller(self.index(bridge)?).build();
         change(format_args!("add {name} to the bridge"), links.set(plugged).execute())?;
+        let port = LinkBridgePort::new(index).isolated(true).learning(false).flood(false);
+        change(format_args!("isolate {name}"), links.set_port(port.build()).execute())?;
+        // To a bridge, "no ARP" means static, and "permanent" an address of its own.
+        let entry = self.0.neighbours().add_bridge(index, &mac).state(NeighbourState::Noarp);
         change(
-            format_args!("isolate {name}"),
-            links.set_port(LinkBridgePort::new(index).isolated(true).build()).execute(),
+            format_args!("bind {name} to its MAC"),
+            entry.flags(NeighbourFlags::Controller).replace().execute(),
         )
+    }
+
+    /// No ARP reply or neighbour advertisement changes such an entry.
+    pub fn pin_neighbour(&self, link: &str, address: IpAddr, mac: [u8; 6]) -> Result<()> {
+        let entry = self.0.neighbours().add(self.index(link)?, address).link_layer_address(&mac);
+        change(format_args!("bind {address} to its MAC"), entry.replace().execute())
     }
 
     pub fn set_up(&self, name: &str) -> Result<()> {
@@ -113,20 +152,27 @@ impl Netlink {
     }
 
     /// Gives a link its address and brings it up.
-    pub fn configure(&self, name: &str, address: Ipv4Net) -> Result<()> {
-        let request = self.0.address().add(self.index(name)?, address.addr().into(), address.prefix_len());
+    pub fn configure(&self, name: &str, address: IpNet) -> Result<()> {
+        let request = self.0.address().add(self.index(name)?, address.addr(), address.prefix_len());
         change(format_args!("give {name} the address {address}"), request.execute())?;
         self.set_up(name)
     }
 
-    pub fn add_default_route(&self, via: Ipv4Addr) -> Result<()> {
-        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(via).build();
+    pub fn add_default_route(&self, via: IpAddr) -> Result<()> {
+        let route = match via {
+            IpAddr::V4(via) => RouteMessageBuilder::<Ipv4Addr>::new().gateway(via).build(),
+            IpAddr::V6(via) => RouteMessageBuilder::<Ipv6Addr>::new().gateway(via).build(),
+        };
         change(format_args!("add a default route via {via}"), self.0.route().add(route).execute())
     }
 
     /// Of the packets that arrive on `link`, only those with `mark` are routed onward.
-    pub fn route_only_marked(&self, link: &str, mark: u32) -> Result<()> {
-        let rule = |priority| self.0.rule().add().v4().input_interface(link).priority(priority);
+    pub fn route_only_marked(&self, link: &str, mark: u32, ipv6: bool) -> Result<()> {
+        let rule = |priority| {
+            let mut rule = self.0.rule().add().input_interface(link).priority(priority);
+            rule.message_mut().header.family = if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+            rule
+        };
         change(format_args!("add a routing rule"), rule(200).action(RuleAction::Prohibit).execute())?;
         change(
             format_args!("add a routing rule"),

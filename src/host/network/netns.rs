@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
     os::{
         fd::{AsRawFd, RawFd},
         unix::fs::MetadataExt,
@@ -70,6 +71,13 @@ impl Netns {
             work()
         })
     }
+}
+
+/// The address to listen on for every family. In a new namespace an IPv6 socket takes IPv4 too, but
+/// a kernel may have been booted with no IPv6.
+pub fn any_address() -> IpAddr {
+    let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
 /// Sets a value under /proc/sys/net for the calling thread's namespace, if this kernel has it.

@@ -1,16 +1,47 @@
 //! Names and addresses. Pure.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::policy::Policy;
+use crate::{
+    config,
+    policy::{Judge, Policy, Site, address},
+};
 
-/// Where egressd listens in the gateway.
-pub const DNS_PORT: u16 = 53;
+/// Where egressd listens in the gateway, besides port 53.
 pub const HTTP_PORT: u16 = 15_080;
 pub const TLS_PORT: u16 = 15_443;
+
+/// Each IPv4 address of ours has a twin in this unique-local range. None is seen outside the node.
+pub const TWINS: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfd68, 0x6f6c, 0x6466, 0, 0, 0, 0, 0), 96);
+
+pub fn twin(net: impl Into<Ipv4Net>) -> Ipv6Net {
+    address::embed(TWINS.addr(), net.into())
+}
+
+pub fn with_twin(address: Ipv4Addr) -> [IpAddr; 2] {
+    [address.into(), twin(address).addr().into()]
+}
+
+/// The ranges of the sandboxes and of the internal links.
+pub fn internal_ranges(settings: &config::Network) -> Vec<IpNet> {
+    vec![settings.sandbox_cidr.into(), settings.internal_cidr.into(), TWINS.into()]
+}
+
+/// What a node with these settings and addresses adds to every policy.
+pub fn site(settings: &config::Network, addresses: &[IpAddr], target: Option<Ipv4Addr>) -> Site {
+    Site {
+        own: [internal_ranges(settings), node_ranges(addresses)].concat(),
+        test_target: target.into_iter().flat_map(with_twin).collect(),
+        allow_private_addresses: settings.allow_private_addresses,
+    }
+}
+
+pub fn node_ranges(addresses: &[IpAddr]) -> Vec<IpNet> {
+    address::with_translations(addresses.iter().copied().map(IpNet::from).collect())
+}
 
 /// One sandbox's place on the bridge.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,12 +50,24 @@ pub struct Port {
     /// the address inherits none.
     pub serial: u32,
     pub address: Ipv4Addr,
+    /// Whether it has that address's twin too.
+    pub ipv6: bool,
+    /// Whose egress log it writes to. The agent's own tests have none.
+    pub sandbox: Option<String>,
     pub policy: Policy,
     /// Whether the test target counts as an outside host for it, and not as part of the node.
     pub sees_target: bool,
 }
 
 impl Port {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<> {
+        with_twin(self.address).into_iter().take(1 + usize::from(self.ipv6))
+    }
+
+    pub fn judge<'a>(&'a self, site: &'a Site) -> Judge<'a> {
+        Judge { policy: &self.policy, site, sees_target: self.sees_target }
+    }
+
     /// Of its link and of its chain.
     pub fn name(&self) -> String {
         format!("p{:08x}", self.serial)
@@ -69,6 +112,8 @@ impl Block {
     }
 }
 
+pub const LINK_PREFIX: &str = "hf";
+
 /// What the agent has on the host itself.
 #[derive(Debug, Clone)]
 pub struct Names {
@@ -80,15 +125,15 @@ pub struct Names {
 impl Names {
     pub fn new(instance: &str) -> Self {
         Self {
-            transit_link: format!("hf{instance}g"),
-            target_link: format!("hf{instance}t"),
+            transit_link: format!("{LINK_PREFIX}{instance}g"),
+            target_link: format!("{LINK_PREFIX}{instance}t"),
             table: format!("holdfast_{instance}"),
         }
     }
 
     /// Whether a link belongs to any holdfast agent.
     pub fn is_an_agents(link: &str) -> bool {
-        let instance = link.strip_prefix("hf").and_then(|rest| rest.strip_suffix(['g', 't']));
+        let instance = link.strip_prefix(LINK_PREFIX).and_then(|rest| rest.strip_suffix(['g', 't']));
         instance
             .is_some_and(|instance| instance.len() == 6 && instance.bytes().all(|b| b.is_ascii_hexdigit()))
     }

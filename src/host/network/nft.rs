@@ -1,0 +1,48 @@
+//! Running `nft`, and saying which part of netfilter the kernel lacks when it fails.
+
+use anyhow::Result;
+
+use crate::{capability::Fault, host::tool};
+
+/// Each module that the rules need, with the least that uses it: a family, a chain's type and a rule.
+const FEATURES: [(&str, &str, &str, &str); 11] = [
+    ("nf_tables", "inet", "filter hook input", "accept"),
+    ("nft_ct", "inet", "filter hook input", "ct state new"),
+    ("nft_chain_nat", "inet", "nat hook prerouting", "accept"),
+    ("nft_redir", "inet", "nat hook prerouting", "redirect"),
+    ("nft_masq", "inet", "nat hook postrouting", "masquerade"),
+    ("nft_reject_inet", "inet", "filter hook input", "reject"),
+    ("nft_connlimit", "inet", "filter hook input", "ct count over 1"),
+    ("nft_limit", "inet", "filter hook input", "limit rate 1/second"),
+    ("nft_log", "inet", "filter hook input", "log group 1"),
+    ("nft_fib_inet", "inet", "filter hook output", "fib daddr type local"),
+    ("nf_tables for bridges", "bridge", "filter hook forward", "accept"),
+];
+
+pub fn run(arguments: &[&str], input: &str) -> Result<String> {
+    tool::run(tool::command("nft", "nftables")?.args(arguments), input, tool::QUICK)
+}
+
+/// Applies all of `script`, or none of it.
+pub fn apply(script: &str) -> Result<()> {
+    run(&["-f", "-"], script).map(drop)
+}
+
+/// Like [`apply`], for a script that is the first to use the kernel's features.
+pub fn load(script: &str) -> Result<()> {
+    apply(script).map_err(|error| {
+        // With --check the kernel tries the rule and commits nothing.
+        let is_missing = |(_, family, chain, rule): &(&str, &str, &str, &str)| {
+            let trial = format!(
+                "table {family} holdfast_trial {{ chain c {{ type {chain} priority 0; {rule}; }}; }}\n"
+            );
+            run(&["--check", "-f", "-"], &trial).is_err()
+        };
+        let Some((feature, ..)) = FEATURES.into_iter().find(is_missing) else { return error };
+        let module = feature.split(' ').next().unwrap_or(feature);
+        let mend = format!(
+            "sudo modprobe {module}; if that fails, install the kernel's modules or boot a kernel that has it"
+        );
+        Fault::new(format!("the kernel does not offer {feature}, which the egress rules need"), mend).into()
+    })
+}

@@ -1,0 +1,153 @@
+//! The namespaces, links, addresses and routes. Each step may be repeated harmlessly.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    path::Path,
+};
+
+use anyhow::Result;
+use ipnet::{IpNet, Ipv4Net};
+
+use super::{
+    BRIDGE, FAR_END, Netns, Port,
+    netlink::Netlink,
+    netns::set_if_present,
+    plan::{Block, Names, mac_for, nth, twin},
+    rules,
+    survey::{MAX_MTU, Survey},
+};
+use crate::{capability::Fault, config};
+
+pub struct Wiring {
+    pub gateway: Netns,
+    pub target: Netns,
+    pub target_address: Ipv4Addr,
+    pub(super) host: Netlink,
+    in_gateway: Netlink,
+    block: Block,
+    /// The gateway's address on the bridge.
+    router: Ipv4Net,
+}
+
+/// One of our IPv4 addresses, or its twin.
+fn in_family(ipv6: bool, net: Ipv4Net) -> IpNet {
+    if ipv6 { twin(net).into() } else { net.into() }
+}
+
+fn set_all(settings: &[(&str, &str)]) -> Result<()> {
+    settings.iter().try_for_each(|(key, value)| set_if_present(key, value))
+}
+
+/// Our addresses are unique, so they need not wait to find that out.
+fn enable_ipv6(link: &str) -> Result<()> {
+    set_all(&[
+        (&format!("ipv6/conf/{link}/accept_dad"), "0"),
+        (&format!("ipv6/conf/{link}/accept_ra"), "0"),
+        (&format!("ipv6/conf/{link}/disable_ipv6"), "0"),
+    ])
+}
+
+impl Wiring {
+    pub(super) fn make(dir: &Path, names: &Names, settings: &config::Network) -> Result<Self> {
+        let host = Netlink::here()?;
+        let survey = Survey::take(&host)?;
+        let v4 = survey.addresses.iter().filter_map(|(link, address)| match address {
+            IpAddr::V4(address) => Some((link, *address)),
+            IpAddr::V6(_) => None,
+        });
+        let ours = v4.clone().find(|(link, _)| **link == names.transit_link).map(|(_, address)| address);
+        let taken: Vec<Ipv4Addr> = v4.map(|(_, address)| address).collect();
+        let block = Block::choose(settings.internal_cidr, ours, &taken).ok_or_else(|| {
+            let seen = format!("the host has addresses all over {}", settings.internal_cidr);
+            Fault::new(seen, "set network.internal_cidr to a range that this machine does not use")
+        })?;
+
+        let join = |file: &str, link: &str, (_, far): (Ipv4Net, Ipv4Net)| -> Result<Netns> {
+            let namespace = Netns::ensure(&dir.join(file))?;
+            if !survey.links.iter().any(|found| found.name == link) {
+                host.add_veth(link, &namespace, mac_for(far.addr()), MAX_MTU)?;
+                set_if_present(&format!("ipv6/conf/{link}/disable_ipv6"), "1")?;
+            }
+            Ok(namespace)
+        };
+        let target = join("target", &names.target_link, block.target())?;
+        let gateway = join("gateway", &names.transit_link, block.transit())?;
+        let router = Ipv4Net::new_assert(nth(settings.sandbox_cidr, 1), settings.sandbox_cidr.prefix_len());
+        let in_gateway = Netlink::inside(&gateway)?;
+        in_gateway.add_bridge(BRIDGE, mac_for(router.addr()))?;
+        let wiring = Self {
+            gateway,
+            target,
+            target_address: block.target().1.addr(),
+            host,
+            in_gateway,
+            block,
+            router,
+        };
+        wiring.address(names, false)?;
+        wiring.gateway.enter(|| {
+            set_all(&[
+                ("ipv4/ip_forward", "1"),
+                // A reverse-path lookup for a reply has no mark, and would be prohibited.
+                ("ipv4/conf/all/rp_filter", "0"),
+                ("ipv4/conf/br0/rp_filter", "0"),
+                ("ipv4/conf/eth0/rp_filter", "0"),
+                // A refusal must come at once, every time.
+                ("ipv4/icmp_ratemask", "0"),
+                ("ipv6/icmp/ratemask", "\n"),
+                ("bridge/bridge-nf-call-iptables", "0"),
+                ("bridge/bridge-nf-call-ip6tables", "0"),
+            ])
+        })?;
+        Ok(wiring)
+    }
+
+    pub(super) fn add_ipv6(&self, names: &Names) -> Result<()> {
+        enable_ipv6(&names.transit_link).and(enable_ipv6(&names.target_link))?;
+        self.target.enter(|| enable_ipv6(FAR_END))?;
+        self.gateway.enter(|| enable_ipv6(FAR_END).and(enable_ipv6(BRIDGE)))?;
+        self.address(names, true)?;
+        self.gateway.enter(|| set_if_present("ipv6/conf/all/forwarding", "1"))
+    }
+
+    /// One family's addresses and routes. The gateway forwards only after this.
+    fn address(&self, names: &Names, ipv6: bool) -> Result<()> {
+        let (of, (transit, target)) =
+            (|net| in_family(ipv6, net), (self.block.transit(), self.block.target()));
+        self.in_gateway.route_only_marked(BRIDGE, rules::PASS, ipv6)?;
+        self.host.configure(&names.transit_link, of(transit.0))?;
+        self.host.configure(&names.target_link, of(target.0))?;
+        // The target gets no route to the gateway, so it can answer only if the host masquerades.
+        Netlink::inside(&self.target)?.configure(FAR_END, of(target.1))?;
+        self.in_gateway.configure(FAR_END, of(transit.1))?;
+        self.in_gateway.configure(BRIDGE, of(self.router))?;
+        self.in_gateway.add_default_route(of(transit.0).addr())
+    }
+
+    /// Joins `namespace` to the bridge.
+    pub(super) fn plug(&self, port: &Port, namespace: &Netns, mtu: u32) -> Result<()> {
+        let (name, mac) = (port.name(), mac_for(port.address));
+        self.in_gateway.add_veth(&name, namespace, mac, mtu)?;
+        self.in_gateway.plug_isolated(&name, BRIDGE, mac)?;
+        self.in_gateway.set_up(&name)?;
+        let inside = namespace.enter(|| {
+            if port.ipv6 {
+                // No link-local address: the bridge would drop whatever came from it.
+                set_if_present("ipv6/conf/eth0/addr_gen_mode", "1").and_then(|()| enable_ipv6(FAR_END))?;
+            }
+            Netlink::here()
+        })?;
+        inside.set_up("lo")?;
+        for address in port.addresses() {
+            let router = in_family(address.is_ipv6(), self.router);
+            self.in_gateway.pin_neighbour(BRIDGE, address, mac)?;
+            inside.configure(FAR_END, IpNet::new(address, router.prefix_len())?)?;
+            inside.add_default_route(router.addr())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn unplug(&self, port: &Port) -> Result<()> {
+        self.in_gateway.delete(&port.name())
+    }
+}
