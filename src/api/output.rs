@@ -9,8 +9,9 @@ use tonic::{Request, Response, Status};
 use super::{Api, Replies, Reply};
 use crate::{
     host::blocking,
-    sandbox::Sandbox,
+    sandbox::{Sandbox, output_pin::Pin},
     wire::{
+        ATTACHED,
         pb::sandbox::{ReadOutputRequest, ReadOutputResponse, node_sandbox_server::NodeSandbox},
         signed,
     },
@@ -21,6 +22,7 @@ struct Reader {
     activity: watch::Receiver<()>,
     cursor: u64,
     follow: bool,
+    pin: Option<Pin>,
 }
 
 impl Reader {
@@ -42,6 +44,7 @@ impl Reader {
             };
             if let Some(last) = chunks.last() {
                 self.cursor = last.next_cursor;
+                self.pin.as_ref().map(|pin| pin.hold_from(self.cursor));
                 let messages = chunks.into_iter().map(|chunk| ReadOutputResponse {
                     stream: chunk.stream as i32,
                     data: chunk.data,
@@ -74,6 +77,7 @@ impl NodeSandbox for Api {
     type ReadOutputStream = Replies<ReadOutputResponse>;
 
     async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
+        let is_attached = request.metadata().contains_key(ATTACHED);
         let ReadOutputRequest { allocation_id, cursor, follow } = request.into_inner();
         let sandbox = self.node.sandboxes.find(&allocation_id)?;
         let cursor = if cursor.is_empty() {
@@ -83,7 +87,10 @@ impl NodeSandbox for Api {
         };
         let cursor = cursor
             .ok_or_else(|| Status::invalid_argument("the cursor is not one that this node gave out"))?;
-        let reader = Reader { activity: sandbox.watch_activity(), sandbox, cursor, follow };
+        let pinning = sandbox.clone();
+        // Without the pin, as on a full disk, the reader is told of what it misses.
+        let pin = blocking(move || is_attached.then(|| pinning.pin_output(cursor).ok()?)?).await;
+        let reader = Reader { activity: sandbox.watch_activity(), sandbox, cursor, follow, pin };
         let batches = stream::unfold(Some(reader), |reader| async {
             let mut reader = reader?;
             let (messages, more) = reader.next().await;

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use tonic::Request;
 
 use super::{
     client::{Client, explain, prompt_answer},
@@ -10,7 +11,10 @@ use super::{
 };
 use crate::{
     host::blocking,
-    wire::pb::sandbox::{OutputStream, ReadOutputRequest},
+    wire::{
+        ATTACHED,
+        pb::sandbox::{OutputStream, ReadOutputRequest},
+    },
 };
 
 #[derive(clap::Args)]
@@ -22,16 +26,25 @@ pub struct Arguments {
     id: String,
 }
 
-pub async fn run(arguments: Arguments) -> Result<u8> {
-    copy_output(&Client::connect().await?, &arguments.id, arguments.follow).await.map(|()| 0)
+pub async fn run(Arguments { follow, id }: Arguments) -> Result<u8> {
+    let request = ReadOutputRequest { allocation_id: id, cursor: String::new(), follow };
+    copy_output(&Client::connect().await?, Request::new(request)).await.map(|_| 0)
 }
 
-/// The workload's two streams go to ours, byte for byte.
-pub async fn copy_output(client: &Client, id: &str, follow: bool) -> Result<()> {
-    let request = ReadOutputRequest { allocation_id: id.into(), cursor: String::new(), follow };
-    let mut messages = prompt_answer(client.sandboxes().read_output(request)).await?;
+/// Follows the output, and has the workload wait whenever this falls too far behind.
+pub async fn attach(client: &Client, id: &str) -> Result<bool> {
+    let mut request =
+        Request::new(ReadOutputRequest { allocation_id: id.into(), cursor: String::new(), follow: true });
+    request.metadata_mut().insert(ATTACHED, 1.into());
+    copy_output(client, request).await
+}
+
+/// The workload's two streams go to ours, byte for byte. Returns whether they were whole.
+async fn copy_output(client: &Client, request: Request<ReadOutputRequest>) -> Result<bool> {
+    let (mut messages, mut is_whole) = (prompt_answer(client.sandboxes().read_output(request)).await?, true);
     while let Some(message) = messages.message().await.map_err(explain)? {
         if message.truncated {
+            is_whole = false;
             terminal::complain("[output was cut here; the node keeps at most sandbox.max_output of it]");
         }
         // Off this thread, which has signals and the connection to attend to while a reader is slow.
@@ -41,5 +54,5 @@ pub async fn copy_output(client: &Client, id: &str, follow: bool) -> Result<()> 
         })
         .await?;
     }
-    Ok(())
+    Ok(is_whole)
 }

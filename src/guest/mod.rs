@@ -7,6 +7,7 @@
 
 pub mod exercise;
 pub mod protocol;
+mod streams;
 mod sys;
 mod user;
 
@@ -19,6 +20,7 @@ use std::{
     },
     process::{Command, Stdio, exit},
     sync::mpsc,
+    thread::JoinHandle,
 };
 
 use protocol::{Message, Workload};
@@ -62,8 +64,8 @@ fn supervise() -> io::Result<i32> {
         }
     })?;
 
-    let pid = match spawn(&workload) {
-        Ok(pid) => pid,
+    let (pid, relays) = match spawn(&workload) {
+        Ok(spawned) => spawned,
         Err(cause) => return Message::Failed(cause).write(&mut channel).map(|()| NOT_STARTED),
     };
     started.send(pid).ok();
@@ -71,27 +73,38 @@ fn supervise() -> io::Result<i32> {
     loop {
         let (ended, status) = sys::wait_for_any_child()?;
         if ended == pid {
+            // That closes the pipes, so the relays end once they have passed everything on.
+            sys::kill_every_process();
+            relays.into_iter().for_each(|relay| drop(relay.join()));
             return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1));
         }
     }
 }
 
-fn spawn(workload: &Workload) -> Result<i32, String> {
+fn spawn(workload: &Workload) -> Result<(i32, [JoinHandle<()>; 2]), String> {
     let (program, arguments) = workload.argv.split_first().ok_or("there is no command to run")?;
     let account =
         user::resolve(&workload.user, &user::database("/etc/passwd"), &user::database("/etc/group"))?;
     fs::create_dir_all(&workload.cwd)
         .map_err(|error| format!("cannot use {:?} as the working directory: {error}", workload.cwd))?;
 
+    let relays = streams::relay(io::stdout(), account.uid)
+        .and_then(|stdout| Ok((stdout, streams::relay(io::stderr(), account.uid)?)));
+    let ((stdout, first), (stderr, second)) =
+        relays.map_err(|error| format!("cannot make the output's pipes: {error}"))?;
+
     let mut command = Command::new(program);
+    command.stdout(stdout).stderr(stderr);
     command.args(arguments).current_dir(&workload.cwd).stdin(Stdio::null()).process_group(0);
     command
         .env_clear()
         .env("HOME", &account.home)
         .envs(workload.env.iter().filter_map(|pair| pair.split_once('=')));
     sys::run_as(&mut command, account.uid, account.gid, account.groups);
-    command.spawn().map(|child| child.id().cast_signed()).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => format!("cannot run {program:?}: the image has no such program"),
-        _ => format!("cannot run {program:?}: {error}"),
+    command.spawn().map(|child| (child.id().cast_signed(), [first, second])).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::NotFound => format!("cannot run {program:?}: the image has no such program"),
+            _ => format!("cannot run {program:?}: {error}"),
+        }
     })
 }

@@ -9,6 +9,7 @@ use std::{
 
 unsafe extern "C" {
     safe fn kill(pid: i32, signal: i32) -> i32;
+    safe fn seteuid(uid: u32) -> i32;
     safe fn setgid(gid: u32) -> i32;
     safe fn setuid(uid: u32) -> i32;
     safe fn waitpid(pid: i32, status: &mut i32, options: i32) -> i32;
@@ -21,6 +22,19 @@ fn checked(result: i32) -> io::Result<i32> {
 
 pub fn send_signal(pid: i32, signal: i32) {
     kill(pid, signal);
+}
+
+/// All but the helper itself.
+pub fn kill_every_process() {
+    const SIGKILL: i32 = 9;
+    kill(-1, SIGKILL);
+}
+
+/// What `make` makes belongs to `uid`.
+pub fn with_effective_uid<T>(uid: u32, make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    checked(seteuid(uid))?;
+    let made = make();
+    checked(seteuid(0)).and(made)
 }
 
 pub fn wait_for_any_child() -> io::Result<(i32, ExitStatus)> {
@@ -41,7 +55,7 @@ pub fn run_as(command: &mut Command, uid: u32, gid: u32, groups: Vec<u32>) {
         checked(setgid(gid))?;
         checked(setuid(uid)).map(drop)
     };
-    // SAFETY: the closure allocates nothing, and the helper's only other thread is parked on a
-    // channel at the fork, holding no lock of the C library.
+    // SAFETY: the closure allocates nothing. The one lock that its calls take is the C library's
+    // list of threads, which `fork` itself resets in the child.
     unsafe { command.pre_exec(between_fork_and_exec) };
 }

@@ -203,6 +203,8 @@ impl Manager {
             updated_ms: now,
         };
         self.store.put(&record).inspect_err(|_| drop(machine.release(&record)))?;
+        // A reader may attach before the boot, which reports it if this has failed.
+        files::make_dir(&machine.shim(&record.id).0).ok();
         let sandbox = Sandbox::new(record, self);
         lock(&self.register).sandboxes.insert(sandbox.record().id.clone(), sandbox.clone());
         tokio::spawn(sandbox.clone().supervise(self.clone(), Some(workload)));

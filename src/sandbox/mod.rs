@@ -12,6 +12,7 @@ mod capacity;
 mod machine;
 mod manager;
 pub mod output;
+pub mod output_pin;
 mod record;
 mod retention;
 mod root;

@@ -60,6 +60,22 @@ impl Writer {
         }
     }
 
+    /// The end of the output that appending `length` bytes would drop, if it would drop any.
+    pub fn would_drop(&self, length: usize) -> Option<u64> {
+        let is_full = !self.fits(HEADER_BYTES + length) && self.starts.len() >= SEGMENTS;
+        self.starts.get(2).copied().filter(|_| is_full)
+    }
+
+    /// Nothing is dropped from now on. For the little that is left in the pipes at the end.
+    pub fn keep_all(&mut self) {
+        self.segment_bytes = u64::MAX;
+    }
+
+    fn fits(&self, length: usize) -> bool {
+        let end = self.offset + length as u64;
+        self.current.is_some() && self.starts.back().is_some_and(|start| end - start <= self.segment_bytes)
+    }
+
     /// Never fails, since a full disk must not stall the workload. What is lost shows as a gap.
     pub fn append(&mut self, stream: Stream, data: &[u8], unix_ms: u64) {
         let length = u32::try_from(data.len()).unwrap_or(u32::MAX);
@@ -71,8 +87,7 @@ impl Writer {
     }
 
     fn write(&mut self, chunk: &[u8]) -> io::Result<()> {
-        let end = self.offset + chunk.len() as u64;
-        let fits = self.starts.back().is_some_and(|start| end - start <= self.segment_bytes);
+        let fits = self.fits(chunk.len());
         let file = match &mut self.current {
             Some(file) if fits => file,
             current => {

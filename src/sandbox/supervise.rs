@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::{io::AsyncReadExt, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Manager, Phase, Record, output, shim::Shim};
+use super::{Manager, Phase, Record, output, output_pin::Pin, shim::Shim};
 use crate::{
     guest::protocol::Workload,
     host::{blocking, clock, lock},
@@ -63,6 +63,15 @@ impl Sandbox {
 
     pub fn read_output(&self, cursor: u64) -> std::io::Result<Vec<output::Chunk>> {
         output::read(&self.shim.output_dir(), cursor)
+    }
+
+    /// Holds all output from `cursor` on. `None` if no more will come.
+    pub fn pin_output(&self, cursor: u64) -> std::io::Result<Option<Pin>> {
+        if self.record().ending().is_some() {
+            return Ok(None);
+        }
+        let pin = Pin::open(&self.shim.0)?;
+        pin.hold_from(cursor).map(|()| Some(pin))
     }
 
     pub async fn ended(&self) -> Arc<Record> {

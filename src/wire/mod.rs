@@ -45,6 +45,9 @@ pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::
 }
 
 /// Counts and sizes are signed on the wire.
+/// Metadata on ReadOutput: the workload is to wait for this reader, so that it misses nothing.
+pub const ATTACHED: &str = "holdfast-attached";
+
 pub fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

@@ -3,9 +3,9 @@
 mod arguments;
 mod progress;
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use arguments::Arguments;
 
 use super::{
@@ -31,8 +31,10 @@ use crate::{
 };
 
 pub const NOT_STARTED: u8 = 125;
+const ECHO_TIME: Duration = Duration::from_millis(100);
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
+    arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
     let request = arguments.request()?;
     let reference = Reference::anchor(&arguments.image, &std::env::current_dir().unwrap_or_default());
     let client = Client::connect().await?;
@@ -102,9 +104,7 @@ async fn prepare(client: &Client, request: &Request, reference: String) -> Resul
 
 /// Returns the run once it has ended or, when detaching, once it has started.
 async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
-    if !detach {
-        logs::copy_output(client, id, true).await?;
-    }
+    let is_whole = detach || logs::attach(client, id).await?;
     let mut versions =
         prompt_answer(client.runs().watch_run(WatchRunRequest { run_id: id.into(), after_version: 0 }))
             .await?;
@@ -116,6 +116,10 @@ async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
             .and_then(|message| message.run)
             .context("the agent lost track of the run")?;
         if run.status() != RunStatus::Starting {
+            ensure!(
+                is_whole || run.status() != RunStatus::Succeeded,
+                "the workload succeeded, but some of its output was lost"
+            );
             return Ok(run);
         }
     }
@@ -124,6 +128,13 @@ async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
 /// The first signal goes to the workload. If that cannot be done, or another comes, it is killed.
 async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> std::convert::Infallible {
     let signal = interrupts.next().await;
+    // timeout(1) and others signal both a process and its group, and that is one request.
+    let echoes = async {
+        loop {
+            interrupts.next().await;
+        }
+    };
+    tokio::time::timeout(ECHO_TIME, echoes).await.ok();
     if prompt_answer(
         client.agent().signal_sandbox(SignalSandboxRequest { id: id.into(), signal: signal.into() }),
     )

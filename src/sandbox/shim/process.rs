@@ -17,7 +17,10 @@ use super::{BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION, boot::Boot,
 use crate::{
     guest::protocol::{Message, Workload},
     host::{channel, clock, files, lock, process, tool},
-    sandbox::output::{Stream, Writer},
+    sandbox::{
+        output::{Stream, Writer},
+        output_pin::Pin,
+    },
 };
 
 /// A sandbox that is given no workload in this time has lost its agent, and is killed.
@@ -58,11 +61,11 @@ pub fn run(dir: PathBuf) -> Result<()> {
     launch.lease_deadline.map(|deadline| shared.kill_at(deadline)).transpose()?;
 
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (std::io::pipe()?, std::io::pipe()?);
-    // A workload that is not root must be able to open /dev/stdout.
-    [&stdout, &stderr].into_iter().try_for_each(|pipe| rustix::fs::fchmod(pipe, 0o666.into()))?;
     let (writer, pumping) = (Writer::new(shim.output_dir(), launch.max_output_bytes), shared.clone());
-    let pump = thread::Builder::new()
-        .spawn(move || pumping.pump.run(vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], writer))?;
+    let pin = Pin::open(&shim.0)?;
+    let pump = thread::Builder::new().spawn(move || {
+        pumping.pump.run(vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)], writer, &pin)
+    })?;
     let (listener, serving) = (channel::inherited_listener()?, shared.clone());
     thread::Builder::new().spawn(move || {
         for stream in listener.incoming().map_while(Result::ok) {
@@ -74,6 +77,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
     let sandbox = shared.boot_and_wait(&shim, &launch, stdout_writer, stderr_writer);
     let lease_expired = launch.lease_deadline.is_some_and(|deadline| clock::uptime() >= deadline);
     let code = reap_all(sandbox.as_ref().ok().copied());
+    shared.pump.finish();
     let preamble = tool::one_line(&pump.join().unwrap_or_default());
     // A workload can end before the thread that started it has taken note.
     let _no_exchange = lock(&shared.helper);

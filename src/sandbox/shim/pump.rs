@@ -11,23 +11,43 @@ use std::{
 
 use crate::{
     host::{clock, lock, process::first_ready},
-    sandbox::output::{MAX_CHUNK_BYTES, Stream, Writer},
+    sandbox::{
+        output::{MAX_CHUNK_BYTES, Stream, Writer},
+        output_pin::Pin,
+    },
 };
 
 const MAX_PREAMBLE_BYTES: usize = 4096;
 /// One agent needs one. A few more cover those that died with the connection not yet reset.
 const MAX_WATCHERS: usize = 8;
 
+const READER_POLL: std::time::Duration = std::time::Duration::from_millis(10);
+
 #[derive(Default)]
 pub struct Pump {
     /// Until this is set, whatever comes is runsc's own complaint and not the workload's output.
     workload_speaks: AtomicBool,
+    sandbox_is_gone: AtomicBool,
     watchers: Mutex<Vec<UnixStream>>,
 }
 
 impl Pump {
     pub fn hand_over_to_workload(&self) {
         self.workload_speaks.store(true, Ordering::SeqCst);
+    }
+
+    /// No reader is waited for after this, since nothing writes to the pipes any more.
+    pub fn finish(&self) {
+        self.sandbox_is_gone.store(true, Ordering::SeqCst);
+    }
+
+    fn make_room(&self, writer: &mut Writer, pin: &Pin, length: usize) {
+        while writer.would_drop(length).is_some_and(|end| pin.is_held_before(end)) {
+            if self.sandbox_is_gone.load(Ordering::SeqCst) {
+                return writer.keep_all();
+            }
+            std::thread::sleep(READER_POLL);
+        }
     }
 
     pub fn add_watcher(&self, stream: UnixStream) {
@@ -39,7 +59,7 @@ impl Pump {
     }
 
     /// Runs until both pipes have closed. Returns what runsc said before the workload started.
-    pub fn run(&self, mut pipes: Vec<(Stream, PipeReader)>, mut writer: Writer) -> String {
+    pub fn run(&self, mut pipes: Vec<(Stream, PipeReader)>, mut writer: Writer, pin: &Pin) -> String {
         let (mut buffer, mut preamble) = (vec![0; MAX_CHUNK_BYTES], Vec::new());
         while !pipes.is_empty() {
             let Some(ready) =
@@ -52,6 +72,7 @@ impl Pump {
             let Ok(length @ 1..) = pipe.read(&mut buffer) else { continue };
             pipes.push((stream, pipe));
             if self.workload_speaks.load(Ordering::SeqCst) {
+                self.make_room(&mut writer, pin, length);
                 writer.append(stream, &buffer[..length], clock::unix_millis());
                 // A watcher whose socket is full has been told often enough already.
                 lock(&self.watchers).iter().for_each(|mut watcher| drop(watcher.write(b".")));
