@@ -112,7 +112,8 @@ impl Call {
         {
             let _permit = tenant.admit_query().ok_or(Denial::TooManyQueries)?;
             let kind = if to.is_ipv4() { RecordType::A } else { RecordType::AAAA };
-            dns::resolve(&self.gate, &dns::Question::new(&name, kind)).await.ok();
+            // Boxed, or every connection would carry room for a lookup.
+            Box::pin(dns::resolve(&self.gate, &dns::Question::new(&name, kind))).await.ok();
         }
         if granted() { Ok(grant) } else { Err(Denial::WrongAddress) }
     }

@@ -175,6 +175,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_unknown_version_of_edns_gets_badvers() {
+        let mut query = Question::new(&Name::root(), RecordType::A).query(1);
+        query.edns.as_mut().unwrap().set_version(1);
+        let query = parse_query(&query.to_vec().unwrap()).unwrap();
+        let reply = reply_to(&query, Question::of(&query).unwrap_err()).to_vec().unwrap();
+        assert_eq!(u16::from(Message::from_vec(&reply).unwrap().metadata.response_code), 16);
+    }
+
+    #[test]
     fn a_dot_inside_a_label_is_no_boundary() {
         let name = Name::from_labels([&b"X.API"[..], b"test"]).unwrap();
         assert_eq!(plain(&name), "x\\046api.test");

@@ -43,8 +43,13 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
     }
     let Some(head) = next_head(&call, &client).await? else { return Ok(()) };
     if head.as_ref().is_ok_and(|head| head.bytes == frames::PREFACE_HEAD) {
-        return h2::serve(&call, &client).await;
+        return Box::pin(h2::serve(&call, &client)).await;
     }
+    // A connection that has said nothing yet does not pay for the state of one that has.
+    Box::pin(serve_requests(call, client, head)).await
+}
+
+async fn serve_requests(call: Call, client: TcpStream, head: Result<Held, Denial>) -> io::Result<()> {
     let (first, head) = match admit(&call, head, None).await {
         Ok(admitted) => admitted,
         Err(refusal) => return relay::turn_away(&client, &forbidden(&call.refuse(refusal))).await,

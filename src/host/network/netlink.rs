@@ -15,6 +15,7 @@ use rtnetlink::{
         AddressFamily,
         link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage},
         neighbour::{NeighbourFlags, NeighbourState},
+        route::RouteScope,
         rule::RuleAction,
     },
 };
@@ -156,6 +157,14 @@ impl Netlink {
         let request = self.0.address().add(self.index(name)?, address.addr(), address.prefix_len());
         change(format_args!("give {name} the address {address}"), request.execute())?;
         self.set_up(name)
+    }
+
+    /// Says that `address` is on `link`.
+    pub fn add_link_route(&self, link: &str, address: IpAddr) -> Result<()> {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(address, IpNet::from(address).prefix_len())?;
+        let route = route.output_interface(self.index(link)?).scope(RouteScope::Link).build();
+        change(format_args!("add a route to {address}"), self.0.route().add(route).execute())
     }
 
     pub fn add_default_route(&self, via: IpAddr) -> Result<()> {

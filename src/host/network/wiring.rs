@@ -141,7 +141,9 @@ impl Wiring {
         for address in port.addresses() {
             let router = in_family(address.is_ipv6(), self.router);
             self.in_gateway.pin_neighbour(BRIDGE, address, mac)?;
-            inside.configure(FAR_END, IpNet::new(address, router.prefix_len())?)?;
+            // With no subnet, it asks the gateway even for a neighbour, and is refused at once.
+            inside.configure(FAR_END, address.into())?;
+            inside.add_link_route(FAR_END, router.addr())?;
             inside.add_default_route(router.addr())?;
         }
         Ok(())
