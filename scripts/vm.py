@@ -135,9 +135,7 @@ def demonstrate(vm: Vm) -> int:
 
 
 def main() -> int:
-    print(
-        "Booting the test VM. It is emulated, so all of this is much slower than on a real node.", flush=True
-    )
+    print("Booting the test VM. It is emulated, so the first output can take two minutes.", flush=True)
     try:
         with Vm(Path(sys.argv[1])) as vm:
             return demonstrate(vm)

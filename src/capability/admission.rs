@@ -78,14 +78,12 @@ pub fn admit(
     let memory = allocatable.memory_bytes.saturating_sub(committed.memory_bytes);
     fits("memory", requests.memory_bytes, memory, format_bytes, shrink)?;
     let storage = allocatable.ephemeral_storage_bytes.saturating_sub(committed.ephemeral_storage_bytes);
-    fits("ephemeral storage", requests.ephemeral_storage_bytes, storage, format_bytes, shrink)?;
-    fits(
-        "ephemeral storage",
-        requests.ephemeral_storage_bytes,
-        room.free_disk_bytes,
-        format_bytes,
-        "ask for less, or free space on the disk that holds state_dir",
-    )
+    let (storage, mend) = if room.free_disk_bytes < storage {
+        (room.free_disk_bytes, "ask for less, or free space on the disk that holds state_dir")
+    } else {
+        (storage, shrink)
+    };
+    fits("ephemeral storage", requests.ephemeral_storage_bytes, storage, format_bytes, mend)
 }
 
 #[cfg(test)]

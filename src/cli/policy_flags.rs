@@ -20,7 +20,7 @@ pub struct PolicyFlags {
     /// Give the sandbox no network at all
     #[arg(long, help_heading = "Egress")]
     deny_all: bool,
-    /// Refuse lookups of this name, and allow all else
+    /// Refuse lookups of this name, or with *.NAME of the names below it, and allow all else
     #[arg(long, value_name = "DOMAIN", help_heading = "Egress")]
     deny_dns: Vec<String>,
     /// Read the policy from a TOML or JSON file

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::terminal::{self, Interrupts};
 use crate::{
     api::{Api, Socket},
-    config::Config,
+    config::{self, Config},
     host::blocking,
     node::{self, Node},
     report::control_plane::Link,
@@ -37,6 +37,8 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         .with_writer(std::io::stderr)
         .with_ansi(terminal::wants_colour(&std::io::stderr()));
     log.with_max_level(config.log_level).with_target(false).log_internal_errors(false).init();
+
+    config::misspelt_variables().iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let node = blocking(move || Node::start(config)).await?;
     let api = Api { node: node.clone(), link: link.clone(), stopping: CancellationToken::new() };

@@ -8,6 +8,7 @@ use crate::{
     input::{
         document::{InputError, Node},
         quantity::MIB,
+        text::printable,
     },
 };
 
@@ -69,6 +70,24 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "control_plane.server_name" => control_plane.server_name = read(v::optional(v::word)),
 };
 
+fn variable_name(key: &str) -> String {
+    format!("HOLDFAST_{}", key.replace('.', "_").to_uppercase())
+}
+
+/// Warnings of variables that are nearly one of ours. An unknown one is no error, because Kubernetes
+/// sets some for every Service that is named holdfast.
+pub fn misspelt_variables() -> Vec<String> {
+    let known: Vec<String> = KEYS.iter().map(|(key, _)| variable_name(key)).collect();
+    let unknown = std::env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .filter(|name| !known.contains(name));
+    let near = |name: String| {
+        let meant = known.iter().find(|known| strsim::damerau_levenshtein(known, &name) <= 2)?;
+        Some(format!("the variable {} is ignored; did you mean {meant}?", printable(&name)))
+    };
+    unknown.filter_map(near).collect()
+}
+
 /// Applies the file and then the variables, and returns where each given key was last set.
 pub fn apply(
     config: &mut Config,
@@ -80,7 +99,7 @@ pub fn apply(
         collect(root, "", &mut given)?;
     }
     for entry in KEYS {
-        let name = format!("HOLDFAST_{}", entry.0.replace('.', "_").to_uppercase());
+        let name = variable_name(entry.0);
         // Launchers often export a variable that has no value; that must not undo the file.
         if let Some(text) = variable(&name).filter(|text| !text.trim().is_empty()) {
             given.push((entry, Node::from_variable(&name, &text)));

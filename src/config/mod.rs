@@ -11,6 +11,7 @@ use std::{
 };
 
 use ipnet::Ipv4Net;
+pub use keys::misspelt_variables;
 pub use values::Endpoint;
 
 use crate::{

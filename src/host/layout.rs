@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::{files, mount};
@@ -26,6 +26,11 @@ pub struct Layout {
 impl Layout {
     /// Creates the directory and locks it for as long as the returned file is open.
     pub fn claim(state_dir: &Path) -> Result<(Self, File)> {
+        ensure!(
+            !state_dir.exists() || state_dir.is_dir(),
+            "state_dir {} is not a directory",
+            state_dir.display()
+        );
         files::make_dir(state_dir)?;
         let root =
             state_dir.canonicalize().with_context(|| format!("cannot resolve {}", state_dir.display()))?;

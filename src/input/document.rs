@@ -65,7 +65,11 @@ impl Node {
         let origin = |offset: usize| format!("{name}:{}", breaks.partition_point(|at| *at < offset) + 1);
         let table = DeTable::parse(&text).map_err(|error| InputError {
             place: error.span().map_or_else(|| name.to_owned(), |span| origin(span.start)),
-            cause: format!("not valid TOML: {}", printable(error.message())),
+            cause: if name.ends_with(".yaml") || name.ends_with(".yml") {
+                "YAML is not read; write the file as TOML or JSON".into()
+            } else {
+                format!("not valid TOML: {}", printable(error.message()))
+            },
         })?;
         let mut root = from_toml(&DeValue::Table(table.into_inner()), name.to_owned(), &origin);
         root.locate(name, "");

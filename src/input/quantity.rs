@@ -48,7 +48,7 @@ fn scale(number: &str, unit: u64) -> Result<u64, &'static str> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = format!("{whole}{fraction}");
     if digits.is_empty() || !digits.bytes().all(|b| b.is_ascii_digit()) {
-        return Err("it must start with a number, as in 256Mi or 0.5");
+        return Err("it must be a plain number and an optional unit, as in 256Mi or 0.5");
     }
     let exact = || {
         let divisor = 10_u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
@@ -98,9 +98,9 @@ mod tests {
     #[test]
     fn bad_sizes_name_the_cause() {
         for (text, cause) in [
-            ("", "start with a number"),
-            ("Mi", "start with a number"),
-            ("1.2.3M", "start with a number"),
+            ("", "a plain number"),
+            ("Mi", "a plain number"),
+            ("1.2.3M", "a plain number"),
             ("-1Gi", "negative"),
             ("1,5Gi", "comma"),
             ("12 parsecs", "such as 256Mi"),

@@ -51,6 +51,12 @@ impl FromStr for DomainRule {
         if name.contains(['/', ':', '@', '?', '#']) {
             return invalid("give the name alone, with no scheme, port or path");
         }
+        if name.contains(',') {
+            return invalid("give one name in each rule; a flag can be repeated");
+        }
+        if name.starts_with('.') {
+            return invalid("for the names below a domain, write *. before it, as in *.example.com");
+        }
         if name.contains('*') {
             return invalid("a wildcard is written as *. at the start, as in *.example.com");
         }

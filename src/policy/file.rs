@@ -5,6 +5,15 @@ use crate::input::document::{InputError, Node};
 
 pub fn read(root: &Node) -> Result<Policy, InputError> {
     const KEYS: [&str; 5] = ["strict", "dns_deny", "allowed_domains", "allowed_cidrs", "denied_domains"];
+    for (key, node) in root.entries()? {
+        match key.to_lowercase().replace(['_', '-'], "").as_str() {
+            "unrestricted" => {
+                return Err(node.error("a file cannot say this; for unrestricted egress, give no policy"));
+            }
+            "denyall" => return Err(node.error("to deny all, write [strict] with no rules")),
+            _ => {}
+        }
+    }
     // Each list belongs to one kind of policy, so the table around it may be left out.
     match fields(root, KEYS)? {
         [Some(table), None, None, None, None] => strict(table),

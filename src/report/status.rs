@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::control_plane::Link;
 use crate::{
     capability::{Observation, Snapshot, admission::Resources},
+    config,
+    host::disk,
     node::Node,
     sandbox::Phase,
     wire,
@@ -92,6 +94,7 @@ impl Status {
         let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
         let (starting, active) = (count(Phase::Starting), count(Phase::Active));
         let stuck = records.iter().filter(|record| record.ending().is_some() && !record.released).count();
+        let defaults = &node.config.sandbox;
         let warnings = [
             (!budget.memory_capped)
                 .then(|| "sandboxes run uncapped here: one can use up the node's memory".to_owned()),
@@ -99,6 +102,13 @@ impl Status {
                 .then(|| "capacity.memory_reserve leaves no memory for sandboxes".into()),
             (budget.free_disk_bytes == 0)
                 .then(|| "the disk of state_dir is down to capacity.storage_reserve; free some space".into()),
+            disk::filesystem_type(&machine.layout.root).filter(|kind| kind == "tmpfs").map(|_| {
+                "state_dir is on tmpfs, so sandboxes' storage takes memory that is not counted; put it on a disk".into()
+            }),
+            (defaults.default_ephemeral_storage > room.allocatable.ephemeral_storage_bytes)
+                .then(|| "sandbox.default_ephemeral_storage is more than the disk can offer, so a run must ask for less".into()),
+            (defaults.default_memory_request > room.allocatable.memory_bytes)
+                .then(|| "sandbox.default_memory_request is more than the node can offer, so a run must ask for less".into()),
             (stuck > 0).then(|| {
                 format!("{stuck} ended sandboxes could not be cleaned up yet; the agent's log says why")
             }),
@@ -138,7 +148,7 @@ impl Status {
                     error: health.error,
                 },
             ),
-            warnings: warnings.into_iter().flatten().collect(),
+            warnings: warnings.into_iter().flatten().chain(config::misspelt_variables()).collect(),
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })
     }

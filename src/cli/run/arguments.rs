@@ -1,6 +1,9 @@
 //! The flags of `holdfast run`, and the request that they come to.
 
-use anyhow::{Context, Result, ensure};
+use std::ffi::OsString;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 
 use crate::{
     cli::policy_flags::{PolicyFlags, each},
@@ -16,6 +19,9 @@ pub struct Arguments {
     /// Print the sandbox's id once it runs, and leave it running
     #[arg(short, long)]
     pub detach: bool,
+    /// Accepted out of Docker habit: a sandbox's files are always removed when it ends
+    #[arg(long = "rm", hide = true)]
+    _remove: bool,
     /// Set a variable; without =VALUE, pass on this shell's
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
@@ -33,7 +39,7 @@ pub struct Arguments {
     require: Vec<String>,
 
     /// Hard memory limit, gVisor's own share included, such as 256Mi
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
     memory: Option<String>,
     /// Hard limit on what is written to the root, /tmp included [default: the node's, 256Mi]
     #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
@@ -41,7 +47,7 @@ pub struct Arguments {
     /// Hard CPU limit, such as 0.5 or 500m
     #[arg(long, value_name = "CPUS", help_heading = "Limits", allow_hyphen_values = true)]
     cpu: Option<String>,
-    /// Most processes and threads [default: the node's, 1024]
+    /// Most processes and threads, from 8 to 65536 [default: the node's, 1024]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     pids_limit: Option<u32>,
     /// Make the root read-only; /tmp is then 64 MiB of memory
@@ -66,6 +72,25 @@ fn limit(flag: &str, value: &Option<String>, parse: fn(&str) -> Result<u64, Stri
 }
 
 impl Arguments {
+    /// A limit that slipped behind the command would silently not apply. `words` is the whole command line.
+    pub fn refuse_stray_limits(&self, words: &[OsString]) -> Result<()> {
+        if words.iter().rev().nth(self.command.len()).is_some_and(|before| before == "--") {
+            return Ok(());
+        }
+        let flags = Self::augment_args(clap::Command::new("run"));
+        let limits = flags
+            .get_arguments()
+            .filter(|flag| flag.get_help_heading().is_some())
+            .filter_map(clap::Arg::get_long);
+        let is_given = |flag: &String| self.command.iter().any(|word| word.split('=').next() == Some(flag));
+        match limits.map(|name| format!("--{name}")).find(is_given) {
+            Some(flag) => bail!(
+                "{flag} comes after the command, so it would not apply; put it before the image, or put -- before the command"
+            ),
+            None => Ok(()),
+        }
+    }
+
     pub fn request(&self) -> Result<Request> {
         let variable = |text: &String| match text.split_once('=') {
             Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
