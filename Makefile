@@ -25,6 +25,7 @@ run-vm:
 test:
 	@scripts/deps vm test
 	@scripts/build-test-image
+	@scripts/build-test-clients
 	@scripts/build-test-vm
 	@$(MAKE) --no-print-directory build
 	$(CARGO) test --release --locked --lib

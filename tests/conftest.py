@@ -44,7 +44,12 @@ def outside(authority):
 
 @pytest.fixture(scope="session")
 def debian(tmp_path_factory):
-    return images.oci_image(tmp_path_factory.mktemp("debian"), [images.debian_layer()], Cmd=["bash"])
+    return images.Shared(tmp_path_factory.mktemp("debian"), [images.debian_layer()], Cmd=["bash"])
+
+
+@pytest.fixture(scope="session")
+def clients(tmp_path_factory):
+    return images.Shared(tmp_path_factory.mktemp("clients"), [images.clients_layer()])
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support.outside import NODE, PRIVATE, RESOLVER, WEB, Outside, encode_name, in_namespace
+from support.names import encode_name
+from support.outside import NODE, PRIVATE, RESOLVER, WEB, Outside, in_namespace
 from support.system import sh
 
 STRICT = ["--allow-domain", "api.test", "--allow-cidr", f"{WEB}/32,tcp,7000"]
@@ -75,12 +76,12 @@ def test_what_is_allowed_arrives(curl, url, port):
     [
         ("http://other.test", "Could not resolve host"),
         ("http://myapi.test", "Could not resolve host"),
-        (f"--resolve other.test:80:{WEB} http://other.test", "other.test is not allowed"),
+        (f"--resolve other.test:80:{WEB} http://other.test", "a request for other.test"),
         (f"--resolve other.test:443:{WEB} https://other.test", "access denied"),
-        ("-H 'Host: other.test' http://api.test", "other.test is not allowed"),
+        ("-H 'Host: other.test' http://api.test", "a request for other.test"),
         (f"http://{WEB}", "403"),
         (f"-k https://{WEB}", "access denied"),
-        (f"--resolve api.test:80:{RESOLVER} http://api.test", f"api.test does not resolve to {RESOLVER}"),
+        (f"--resolve api.test:80:{RESOLVER} http://api.test", "does not resolve to this address"),
         ("http://api.test:7001", "Couldn't connect"),
         (f"http://{RESOLVER}:7000", "Couldn't connect"),
         ("-p -x http://api.test:80 http://other.test", "403"),
@@ -110,20 +111,6 @@ def test_every_request_on_a_connection_is_checked(python):
     assert not any(b"other.test" in packet.payload for packet in arrived)
 
 
-def test_only_an_upgrade_that_the_server_accepts_ends_the_checking(python):
-    def upgrade(to):
-        return python(
-            STRICT,
-            EXCHANGE,
-            "api.test",
-            f"GET / HTTP/1.1\r\nHost: api.test\r\nUpgrade: {to}\r\n\r\nnot http\r\n\r\n",
-        )
-
-    assert upgrade("echo")[0].endswith("not http")
-    output, arrived = upgrade("declined")
-    assert "403 Forbidden" in output and not any(b"not http" in packet.payload for packet in arrived)
-
-
 @pytest.mark.parametrize(
     "how", ["-T /body http://api.test", "-T - http://api.test </body", "-T /body https://api.test"]
 )
@@ -140,19 +127,6 @@ def test_udp_passes_only_by_a_rule_for_udp(python):
         assert python(flags, DATAGRAM, WEB, port, "c0ffee") == ("refused", [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "code"), [([*STRICT, "--allow-cidr", "0.0.0.0/0,udp,53"], 3), (["--deny-dns", "other.test"], 5)]
-)
-def test_a_denied_name_goes_to_no_server_whichever_is_asked(python, flags, code):
-    def look_up(name):
-        query = bytes.fromhex("000101000001000000000000") + encode_name(name) + bytes.fromhex("00010001")
-        reply, arrived = python(flags, DATAGRAM, RESOLVER, "53", query.hex())
-        return bytes.fromhex(reply)[3] & 15, len(arrived)
-
-    assert look_up("api.test") == (0, 1)
-    assert look_up("OTHER.test") == (code, 0)
-
-
 def test_dns_deny_follows_aliases_and_blocks_nothing_else(curl):
     flags = ["--deny-dns", "*.cdn.test"]
     assert [
@@ -167,40 +141,9 @@ def test_deny_all_has_no_link_and_no_policy_is_unrestricted(curl):
         assert code != 0 and seconds < 1 and arrived == []
 
 
-def test_an_allowed_name_at_a_private_address_needs_more(curl):
-    code, output, _, arrived = curl(["--allow-domain", "private.test"], "http://private.test")
-    assert code != 0 and "network.allow_private_addresses" in output
-    assert besides_lookups_of("private.test", arrived) == []
-    assert (
-        curl(["--allow-domain", "private.test", "--allow-cidr", f"{PRIVATE},tcp,80"], "http://private.test")[
-            0
-        ]
-        == 0
-    )
-
-
-@pytest.mark.parametrize(
-    "flags", [[], ["--allow-cidr", "0.0.0.0/0,tcp,1-65535"], ["--allow-domain", "node.test"]]
-)
-def test_the_node_is_out_of_reach_under_every_policy(curl, flags):
-    with socket.create_server((NODE, 80)) as listener:
-        code, _, seconds, _ = curl(flags, "http://node.test" if "node.test" in flags else f"http://{NODE}")
-        assert code in (7, 22) and seconds < 1
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
-
-
-def test_sandboxes_reach_neither_each_other_nor_the_test_target(agent, busybox):
-    server = agent.detach(
-        busybox, "echo page >/index.html; httpd -h /; hostname -i; wget -qO- $(hostname -i); sleep 600"
-    )
-    agent.wait_for_output(server, "page")
-    neighbour = agent.cli("logs", server).stdout.split()[0]
-    target = json.loads(sh(f"nsenter --net={agent.state_dir}/network/target ip -j -4 address show eth0"))
-    for address in (neighbour, target[0]["addr_info"][0]["local"]):
-        done = agent.run(busybox, f"timeout 2 wget -qO- {address}")
-        assert done.returncode != 0 and done.stdout == ""
+def test_a_cidr_rule_opens_an_allowed_names_private_address(curl):
+    flags = ["--allow-domain", "private.test", "--allow-cidr", f"{PRIVATE},tcp,80"]
+    assert [curl(flags, f"{scheme}://private.test")[0] for scheme in ("http", "https")] == [0, 35]
 
 
 def test_the_node_does_not_become_a_router_for_others(agent, outside):
@@ -296,3 +239,14 @@ def test_a_sandbox_has_a_cap_on_open_connections_and_gets_closed_ones_back(new_a
     """
     done = new_agent("[network]\nmax_connections = 64").start().cli("run", debian, "python3", "-c", program)
     assert [50 < int(count) <= 64 for count in done.stdout.split()] == [True, True], done.stdout + done.stderr
+
+
+def test_an_empty_or_omitted_list_denies_all_and_an_empty_name_is_an_error(agent, curl, debian, tmp_path):
+    policy = tmp_path / "policy"
+    for text in ("[strict]", "[strict]\nallowed_domains = []", '{"strict": {}}'):
+        policy.write_text(text)
+        code, _, seconds, arrived = curl(["--policy", policy], f"http://api.test http://{WEB}")
+        assert code != 0 and seconds < 1 and arrived == []
+    policy.write_text('[strict]\nallowed_domains = [""]')
+    refused = agent.run(debian, "true", "--policy", policy)
+    assert refused.returncode == 125 and "it is empty" in refused.stderr

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,6 +44,12 @@ def test_binary_output_arrives_whole(agent, debian):
         text=False,
     )
     assert done.stdout == bytes(range(256)) * 40000
+
+
+def test_one_large_write_is_not_cut_short_and_a_background_writer_does_not_hold_the_end_up(agent, debian):
+    script = "sleep 600 & python3 -c 'import os; os.write(2, b\"%d\" % os.write(1, bytes(5000000)))'"
+    done = agent.run(debian, script)
+    assert (done.returncode, len(done.stdout), done.stderr) == (0, 5000000, "5000000")
 
 
 def test_the_images_defaults_and_the_flags_that_replace_them(agent, tmp_path, busybox_layer):
@@ -110,6 +117,36 @@ def test_ctrl_c_goes_to_the_workload_and_a_second_one_kills_it(agent, busybox):
         assert run.stdout.readline() == "caught\n"
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 137
+
+
+def test_one_signal_sent_to_both_the_process_and_its_group_leaves_time_to_finish(agent, busybox):
+    script = "trap 'sleep 1; echo done; exit 3' TERM; echo up; sleep 100 & wait"
+    with agent.popen("run", busybox, "sh", "-c", script, start_new_session=True) as run:
+        assert run.stdout.readline() == "up\n"
+        run.terminate()
+        time.sleep(0.01)
+        os.killpg(run.pid, signal.SIGTERM)
+        assert (run.wait(30), run.stdout.read()) == (3, "done\n")
+
+
+def test_an_attached_run_waits_for_a_slow_reader_and_can_still_be_stopped(new_agent, busybox):
+    agent = new_agent('sandbox.max_output = "1Mi"').start()
+    with agent.popen("run", busybox, "seq", "3000000") as run:
+        time.sleep(2)
+        assert agent.ps()[0]["state"] == "ACTIVE"
+        assert (run.stdout.read() == sh("seq 3000000"), run.wait(30), run.stderr.read()) == (True, 0, "")
+    with agent.popen("run", busybox, "yes") as run:
+        run.stdout.readline()
+        time.sleep(1)
+        assert agent.cli("stop", "-t", "0", agent.latest(), timeout=10).returncode == 0
+        assert (run.communicate(timeout=30)[1].count("output was cut"), run.returncode) == (0, 137)
+
+
+def test_a_limit_behind_the_command_is_refused_unless_it_is_marked_as_the_commands(agent, busybox):
+    for flag in ("--deny-all", "--memory=1Gi"):
+        stray = agent.cli("run", busybox, "echo", flag)
+        assert (stray.returncode, stray.stdout) == (125, "") and "comes after the command" in stray.stderr
+        assert agent.cli("run", "--rm", busybox, "--", "echo", flag).stdout == f"{flag}\n"
 
 
 def test_a_closed_pipe_ends_the_sandbox(agent, busybox):
@@ -192,14 +229,14 @@ def test_sandboxes_and_their_policies_outlive_the_agent(new_agent, outside, busy
     outside.arrivals()
     wait_for(lambda: not processes_mentioning(ends))
     time.sleep(0.5)
-    assert {packet.port for packet in outside.arrivals()} == {53, 80}
+    assert {packet.port for packet in outside.arrivals()} == {80}
 
     agent.start()
     assert ending(agent, ends) == (9, "PROCESS_EXITED") and agent.cli("logs", ends).stdout == "meanwhile\n"
     assert agent.sandbox(stays)["state"] == "ACTIVE"
     outside.arrivals()
     time.sleep(1)
-    assert {packet.port for packet in outside.arrivals()} == {53, 80}
+    assert {packet.port for packet in outside.arrivals()} == {80}
     agent.close()
     assert_returns_to(before, agent.state_dir)
 

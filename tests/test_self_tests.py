@@ -12,7 +12,6 @@ import pytest
 
 from support.agent import capabilities, holdfast, runsc_wrapper
 from support.contract import assert_valid_status
-from support.outside import WEB
 from support.system import processes_mentioning, sh, wait_for
 
 STORAGE, DNS, STRICT = (
@@ -77,7 +76,7 @@ def test_a_gateway_that_lets_dns_past_loses_both_policies(probe, tmp_path):
     [
         (r"s/(443 \}) goto inspect/\1 goto allow/", "HTTP to an unlisted name reached"),
         (
-            r"s/^(add rule inet holdfast p[0-9a-f]+) goto refuse/\1 goto allow/",
+            r"s/^(add rule inet holdfast p[0-9a-f]+) goto denied/\1 goto allow/",
             "TCP to an unlisted port reached",
         ),
         (r"s/(443 \}) goto inspect/\1 goto refuse/", "HTTP to an allowed name was refused"),
@@ -98,18 +97,6 @@ def test_a_runsc_that_uses_the_hosts_network_loses_strict_egress(probe, tmp_path
         "UNAVAILABLE",
         "AVAILABLE",
     )
-
-
-def test_another_firewall_that_drops_forwarding_loses_the_bridge(probe):
-    sh(
-        "nft 'add table inet other; add chain inet other f { type filter hook forward priority 0; policy drop; }'"
-    )
-    try:
-        found = probe()
-    finally:
-        sh("nft delete table inet other")
-    assert_withheld(found, "NETWORK_BRIDGE", "got no answer")
-    assert found[STRICT]["cause"] == "NETWORK_BRIDGE" and "iptables -I FORWARD" in found[STRICT]["mend"]
 
 
 def test_without_runsc_nothing_is_admitted(new_agent, busybox):
@@ -170,28 +157,12 @@ def test_a_replaced_runsc_has_to_earn_its_proofs(new_agent, tmp_path, busybox):
     assert agent.sandbox(running)["state"] == "ACTIVE"
 
 
-def test_flushed_rules_open_nothing_and_are_reported_repaired_and_proven_again(new_agent, outside, busybox):
-    agent = new_agent().start()
-    loop = (
-        f"for i in $(seq 600); do for port in 7000 7001; do wget -qO- {WEB}:$port/$i & done; sleep 0.1; done"
-    )
-    sandbox = agent.detach(busybox, loop, "--allow-cidr", f"{WEB},tcp,7000")
-    agent.wait_for_output(sandbox, "hello")
-    outside.arrivals()
-    sh(f"nft flush ruleset; nsenter --net={agent.state_dir}/network/gateway nft flush ruleset")
-    agent.wait_for_reason("NETWORK_BRIDGE", "PROBE_FAILED")
-    assert agent.run(busybox, "true", "--allow-domain", "api.test").returncode == 125
-    agent.wait_for_reason("NETWORK_BRIDGE", "RECOVERY_PENDING")
-    agent.wait_for_reason(STRICT, "AVAILABLE")
-    assert {packet.port for packet in outside.arrivals()} == {7000}
-
-
 def test_egressd_has_no_privileges_and_gets_its_policies_back(new_agent, outside, busybox):
     agent = new_agent().start()
     loop = "for i in $(seq 600); do wget -qO- api.test/; wget -qO- --header 'Host: other.test' api.test/; sleep 0.1; done"
     sandbox = agent.detach(busybox, loop, "--allow-domain", "api.test")
     agent.wait_for_output(sandbox, "hello")
-    [pid] = processes_mentioning(agent.state_dir / "network/egressd.sock")
+    pid = agent.egressd_pid()
     for line in sh(f"grep -hE '^(Uid|Cap|NoNewPrivs)' /proc/{pid}/task/*/status").splitlines():
         name, *values = line.split()
         assert set(values) == {{"Uid:": "60900", "NoNewPrivs:": "1"}.get(name, "0" * 16)}

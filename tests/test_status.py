@@ -151,3 +151,21 @@ def test_an_interrupted_probe_leaves_nothing(tmp_path):
     assert probe.returncode == 130
     assert_returns_to(before, tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_settings_that_will_not_do_what_was_meant_get_warnings(new_agent, tmp_path):
+    sh(f"mount -t tmpfs -o size=1G tmpfs {tmp_path}")
+    try:
+        agent = new_agent(
+            'sandbox.default_ephemeral_storage = "10Ti"', state_dir=tmp_path, HOLDFAST_LOGLEVEL="debug"
+        )
+        warnings = " ".join(agent.start().status()["warnings"])
+        agent.close()
+    finally:
+        sh(f"umount --lazy {tmp_path}")
+    for words in (
+        "on tmpfs",
+        "sandbox.default_ephemeral_storage is more",
+        "did you mean HOLDFAST_LOG_LEVEL?",
+    ):
+        assert words in warnings

@@ -11,7 +11,7 @@ from support.contract import assert_valid_status
 from support.system import sh, wait_for
 from vm import REPO, Vm
 
-MEMORY = "RUNSC_MEMORY_HARD_LIMIT"
+MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
 BUSYBOX, DEBIAN = "oci:/share/busybox", "oci:/share/debian"
 GROUPS = "/sys/fs/cgroup/system.slice/holdfast-cgroup.service/holdfast-*/sandboxes"
@@ -150,9 +150,20 @@ class TestWithCgroupV2:
         assert output(node, leftovers) == ""
 
 
-def test_a_kernel_booted_without_the_memory_controller_and_a_cpu_without_svm(busybox_layer):
-    with Vm(BINARY, cpu="max,-svm", kernel_arguments=["cgroup_disable=memory"]) as vm:
+def test_a_kernel_without_the_memory_controller_ipv6_or_a_netfilter_module_and_a_cpu_without_svm(
+    busybox_layer,
+):
+    with Vm(BINARY, cpu="max,-svm", kernel_arguments=["cgroup_disable=memory", "ipv6.disable=1"]) as vm:
+        output(
+            vm, "mkdir -p /run/modprobe.d; echo 'install nft_redir /bin/false' >/run/modprobe.d/missing.conf"
+        )
         start_service(vm, busybox_layer)
+        strict = found_by(vm, "holdfast status --json")[STRICT]
+        assert strict["state"] == "UNAVAILABLE" and "does not offer nft_redir" in strict["seen"]
+        assert "modprobe nft_redir" in strict["mend"]
+        assert vm.run(f"holdfast run --allow-domain api.test {BUSYBOX} true").returncode == 125
+        output(vm, "rm /run/modprobe.d/missing.conf")
+        wait_for(lambda: found_by(vm, "sleep 5; holdfast status --json")[STRICT]["state"] == "AVAILABLE", 180)
         found = found_by(vm, "holdfast status --json")
         assert (
             found[MEMORY]["state"] == "UNAVAILABLE"
@@ -164,11 +175,16 @@ def test_a_kernel_booted_without_the_memory_controller_and_a_cpu_without_svm(bus
         assert output(vm, f"holdfast run --cpu 1 {BUSYBOX} echo ran") == "ran\n"
 
 
-def test_hybrid_cgroups(busybox_layer):
+def test_hybrid_cgroups_and_ipv6_on_the_guests_kernel(busybox_layer):
     hybrid = ["systemd.unified_cgroup_hierarchy=0", "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"]
     with Vm(BINARY, kernel_arguments=hybrid) as vm:
+        output(vm, "ip link add uplink up type dummy; ip address add 2001:db8::1/64 dev uplink")
         start_service(vm, busybox_layer)
         found = found_by(vm, "holdfast status --json")
+        assert (
+            found[STRICT]["state"] == "AVAILABLE"
+            and "IPv6" in found["EGRESSD_STRICT_EGRESS_SELF_TEST"]["seen"]
+        )
         assert found[MEMORY]["state"] == "UNAVAILABLE" and "hybrid mode" in found[MEMORY]["seen"]
         assert "systemd.unified_cgroup_hierarchy=1" in found[MEMORY]["mend"]
         assert vm.run(f"holdfast run --memory 128Mi {BUSYBOX} true").returncode == 125

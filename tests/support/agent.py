@@ -5,11 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
+from datetime import datetime
 from pathlib import Path
 
 import grpc
 
-from .system import wait_for
+from .images import Shared
+from .system import processes_mentioning, wait_for
 
 BINARY = Path(os.environ["HOLDFAST_BINARY"])
 RUNSC = shutil.which("runsc")
@@ -72,7 +74,13 @@ class Agent:
         assert "panicked" not in self.log.read_text()
 
     def cli(self, *arguments, **options):
-        return holdfast(*arguments, env=self.env, **options)
+        shared = [argument for argument in arguments if isinstance(argument, Shared)]
+        for image in shared:
+            image.share_with(self.state_dir)
+        done = holdfast(*arguments, env=self.env, **options)
+        for image in shared:
+            image.share_with(self.state_dir)
+        return done
 
     def popen(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
@@ -110,6 +118,22 @@ class Agent:
 
     def sandbox(self, sandbox_id):
         return next(sandbox for sandbox in self.ps("--all") if sandbox["id"] == sandbox_id)
+
+    def latest(self):
+        return self.ps("--all")[0]["id"]
+
+    def egress_log(self, *arguments):
+        done = self.cli("egress", "log", "--json", *arguments)
+        assert done.returncode == 0, done.stderr
+        entries = map(json.loads, done.stdout.splitlines())
+        return [
+            one | {"seconds": datetime.strptime(one["time"], "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()}
+            for one in entries
+        ]
+
+    def egressd_pid(self):
+        [pid] = processes_mentioning(self.state_dir / "network/egressd.sock")
+        return pid
 
     def wait_for_output(self, sandbox_id, text):
         def logs():

@@ -1,5 +1,6 @@
 """Building images in each of the forms that holdfast reads."""
 
+import contextlib
 import gzip
 import hashlib
 import io
@@ -72,6 +73,11 @@ def debian_layer():
     return Layer((ASSETS / "debian/layer.tar.gz").read_bytes(), diff_id, LAYER + "+gzip")
 
 
+def clients_layer():
+    diff_id = "sha256:" + (ASSETS / "clients/diff-id").read_text().strip()
+    return Layer((ASSETS / "clients/layer.tar.zst").read_bytes(), diff_id, LAYER + "+zstd")
+
+
 def blob_path(layout, blob_digest):
     return layout / "blobs/sha256" / blob_digest.removeprefix("sha256:")
 
@@ -107,3 +113,20 @@ def write_index(layout, **tagged):
 
 def oci_image(layout, layers, **config):
     return write_index(layout, latest=add_manifest(layout, layers, **config))
+
+
+class Shared(str):
+    """A large image that the first agent to run it imports, and later ones find in their caches."""
+
+    def __new__(cls, layout, layers, **config):
+        manifest = add_manifest(layout, layers, **config)
+        image = super().__new__(cls, write_index(layout, latest=manifest))
+        config_digest = json.loads(blob_path(layout, manifest["digest"]).read_text())["config"]["digest"]
+        image.packed = layout / f"{config_digest.removeprefix('sha256:')}.erofs"
+        return image
+
+    def share_with(self, state_dir):
+        cached = state_dir / "images" / self.packed.name
+        for source, link in [(self.packed, cached), (cached, self.packed)]:
+            with contextlib.suppress(OSError):
+                os.link(source, link)

@@ -47,7 +47,9 @@ def footprint(state_dir):
         "processes": list(processes_mentioning(state_dir).values()),
         "links": sorted(link["ifname"] for link in json.loads(sh("ip -j link"))),
         "tables": sh("nft list tables"),
-        "forwarding": sh("grep -r . /proc/sys/net/ipv4/conf/*/forwarding"),
+        "forwarding": sh(
+            "grep -r . /proc/sys/net/ipv[46]/conf/*/forwarding /proc/sys/net/ipv6/conf/*/accept_ra"
+        ),
         "cgroups": sorted(path.name for path in Path("/sys/fs/cgroup").glob("holdfast-*")),
     }
 

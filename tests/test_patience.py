@@ -1,0 +1,78 @@
+"""What takes minutes by its nature. tests/run starts this beside the rest."""
+
+import time
+
+import pytest
+
+from support import sandboxed
+from support.outside import MOCK, WEB
+from support.sandboxed import exchange
+
+ALLOW = ["--allow-domain", "mock.test"]
+REQUEST = "GET /{} HTTP/1.1\r\nHost: mock.test\r\nConnection: close\r\n\r\n"
+
+
+def wait_for_a_reply(request):
+    import socket
+
+    with socket.create_connection(("mock.test", 80)) as connection:
+        connection.sendall(request.encode())
+        return connection.makefile("rb").read().decode()
+
+
+def keep_an_address(request):
+    import socket
+    import time
+
+    address = socket.gethostbyname("mock.test")
+    print("resolved")
+    time.sleep(30)
+    return [socket.gethostbyname("mock.test"), exchange(address, 80, request)]
+
+
+def dawdle(*pieces):
+    return exchange("mock.test", 80, *pieces, pause=12)
+
+
+@pytest.fixture(scope="module")
+def results(agent, debian, outside):
+    def serve(connection):
+        path = connection.recv(999).split()[1]
+        time.sleep(360 if path == b"/late" else 0)
+        connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        for _ in range(40 if path == b"/stream" else 0):
+            time.sleep(1)
+            connection.sendall(b"x")
+
+    outside.dns.zone["mock.test"] = [f"1 A {MOCK}"]
+    with outside.mock(80, serve):
+        sandboxes = {
+            "late": sandboxed.start(agent, debian, ALLOW, wait_for_a_reply, REQUEST.format("late")),
+            "stream": sandboxed.start(agent, debian, ALLOW, wait_for_a_reply, REQUEST.format("stream")),
+            "preconnected": sandboxed.start(
+                agent, debian, ALLOW, dawdle, "", REQUEST.format(""), helpers=[exchange]
+            ),
+            "unfinished": sandboxed.start(
+                agent, debian, ALLOW, dawdle, "GET / HTTP/1.1\r\n", helpers=[exchange]
+            ),
+            "stale": sandboxed.start(
+                agent, debian, ALLOW, keep_an_address, REQUEST.format(""), helpers=[exchange]
+            ),
+        }
+        agent.wait_for_output(sandboxes["stale"], "resolved")
+        outside.dns.zone["mock.test"] = [f"1 A {WEB}"]
+        return {name: sandboxed.result(agent, sandbox, timeout=420) for name, sandbox in sandboxes.items()}
+
+
+def test_a_reply_that_starts_after_six_minutes_arrives(results):
+    assert results["late"] == "HTTP/1.1 200 OK\r\n\r\n"
+
+
+def test_an_address_outlasts_its_ttl_and_a_change_of_the_record_and_so_does_a_download(results):
+    assert results["stale"] == [WEB, "HTTP/1.1 200 OK\r\n\r\n"]
+    assert results["stream"].endswith("\r\n" + "x" * 40)
+
+
+def test_the_time_for_a_head_counts_from_its_first_byte(results):
+    assert results["preconnected"] == "HTTP/1.1 200 OK\r\n\r\n"
+    assert "403 Forbidden" in results["unfinished"] and "limit of 10 s" in results["unfinished"]
