@@ -14,6 +14,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use tokio_util::sync::CancellationToken;
+
 use super::{gate::Gate, intake};
 use crate::host::lock;
 
@@ -132,16 +134,14 @@ impl<'a> Relay<'a> {
         outward: impl Future<Output = io::Result<()>>,
         inward: impl Future<Output = io::Result<()>>,
     ) -> io::Result<()> {
+        let answered = CancellationToken::new();
+        let inward = async { inward.await.map(|()| answered.cancel()) };
         // A server may answer and close before it has read everything, and that answer must arrive.
         let outward = async {
-            if let Err(error) = outward.await {
-                finish(self.server).ok();
-                let started = Instant::now();
-                linger(self.client).await;
-                sleep(GRACE.saturating_sub(started.elapsed())).await;
-                return Err(error);
-            }
-            Ok(())
+            let Err(error) = outward.await else { return Ok(()) };
+            finish(self.server).ok();
+            let ((), answered) = tokio::join!(linger(self.client), timeout(GRACE, answered.cancelled()));
+            answered.map_err(|_| error)
         };
         // Neither direction notices this while both wait on the server.
         let client_is_gone = async {

@@ -23,7 +23,7 @@ pub struct Tenant {
     /// In bytes, for heads and hellos that are not yet complete or not yet sent on.
     pub buffers: Arc<Semaphore>,
     /// Held for work that is too slow for the threads that all sandboxes share.
-    pub slow_work: Semaphore,
+    pub slow_work: Arc<Semaphore>,
     /// Fires when the sandbox is removed, and ends all that is under way for it.
     pub gone: CancellationToken,
     pub grants: Mutex<Grants>,
@@ -41,7 +41,7 @@ impl Tenant {
             connections: allowance(settings.max_connections),
             wide_connections: allowance(MAX_WIDE_CONNECTIONS),
             buffers: allowance(settings.max_buffered.try_into().unwrap_or(usize::MAX)),
-            slow_work: Semaphore::new(1),
+            slow_work: allowance(1),
             gone: CancellationToken::new(),
             grants: Mutex::default(),
             resolver: Resolver::default(),

@@ -65,10 +65,9 @@ impl Node {
         let origin = |offset: usize| format!("{name}:{}", breaks.partition_point(|at| *at < offset) + 1);
         let table = DeTable::parse(&text).map_err(|error| InputError {
             place: error.span().map_or_else(|| name.to_owned(), |span| origin(span.start)),
-            cause: if name.ends_with(".yaml") || name.ends_with(".yml") {
-                "YAML is not read; write the file as TOML or JSON".into()
-            } else {
-                format!("not valid TOML: {}", printable(error.message()))
+            cause: {
+                let line = error.span().map_or(0, |span| breaks.partition_point(|at| *at < span.start));
+                why_not_toml(name, text.lines().nth(line).unwrap_or_default(), error.message())
             },
         })?;
         let mut root = from_toml(&DeValue::Table(table.into_inner()), name.to_owned(), &origin);
@@ -195,6 +194,23 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
             let line = bytes[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count() + 1;
             format!("line {line} is not valid UTF-8; save the file as UTF-8")
         }),
+    }
+}
+
+/// The parser's own words say little about what is not meant to be TOML, or cannot be seen.
+fn why_not_toml(name: &str, line: &str, message: &str) -> String {
+    match line.trim_start() {
+        _ if name.ends_with(".yaml") || name.ends_with(".yml") => {
+            "YAML is not read; write the file as TOML or JSON".into()
+        }
+        line if line.starts_with("```") => "remove the Markdown fence around the text".into(),
+        line if line.starts_with("//") || line.starts_with("/*") => {
+            "JSON has no comments, and TOML's start with #".into()
+        }
+        _ if line.contains('\u{a0}') => {
+            "not valid TOML: the line has a no-break space; type a plain one".into()
+        }
+        _ => format!("not valid TOML: {}", printable(message)),
     }
 }
 

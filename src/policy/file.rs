@@ -125,6 +125,15 @@ mod tests {
     #[test]
     fn unclear_files_are_refused() {
         assert!(parse("").unwrap_err().contains("holds no policy"));
+        for (text, cause) in [
+            ("```toml\n[strict]\n```", "Markdown fence"),
+            ("// mine\n{}", "JSON has no comments"),
+            ("[strict]\nallowed_domains\u{a0}= []", "no-break space"),
+            ("[unrestricted]", "give no policy"),
+            ("deny_all = true", "[strict] with no rules"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
         assert!(parse("[strict]\n[dns_deny]").unwrap_err().contains("either"));
         assert!(parse("allowed_domains = ['a.test']\n[strict]").unwrap_err().contains("either"));
         assert_eq!(

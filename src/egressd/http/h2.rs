@@ -114,10 +114,15 @@ impl Client<'_> {
 
     async fn admit(&mut self, unit: Held) -> Result<Held, Refusal> {
         // A block that is made to be slow takes the decoder a good part of a second.
-        let (turn, mut requests) =
-            (self.call.gate.tenant.slow_work.acquire().await, std::mem::take(&mut self.requests));
-        let (host, requests, unit) = blocking(move || (requests.host(&unit.bytes), requests, unit)).await;
-        drop(turn);
+        let (turn, mut requests) = (
+            self.call.gate.tenant.slow_work.clone().acquire_owned().await,
+            std::mem::take(&mut self.requests),
+        );
+        let (host, requests, unit) = blocking(move || {
+            let _turn = turn;
+            (requests.host(&unit.bytes), requests, unit)
+        })
+        .await;
         self.requests = requests;
         if let Some(host) = host?.filter(|host| self.host.as_ref() != Some(host)) {
             self.call.check(&host).await?;

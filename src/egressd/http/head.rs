@@ -131,6 +131,9 @@ fn host(request: &httparse::Request<'_, '_>) -> Result<String, Refusal> {
     if request.method.is_some_and(|method| method.eq_ignore_ascii_case("CONNECT")) {
         return Err(refuse("CONNECT would open a tunnel to another host"));
     }
+    if request.method.is_some_and(|method| method.eq_ignore_ascii_case("HEAD") && method != "HEAD") {
+        return Err(refuse("servers differ on whether its method is HEAD"));
+    }
     let target = request.path.unwrap_or_default();
     let in_target =
         match target.split_at_checked(7).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http://")) {
@@ -247,6 +250,7 @@ mod tests {
             "PUT / HTTP/1.1|Host: api.test|Transfer-Encoding: gzip|Transfer-Encoding: chunked",
             "PUT / HTTP/1.1|Host: api.test|Transfer-Encoding: identity",
             "PUT / HTTP/1.1|Host: api.test|Content-Length: 9223372036854775808",
+            "head / HTTP/1.1|Host: api.test",
             "PRI * HTTP/2.0",
         ] {
             assert!(parse(head).is_err(), "{head}");

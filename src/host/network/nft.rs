@@ -1,8 +1,13 @@
 //! Running `nft`, and saying which part of netfilter the kernel lacks when it fails.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use crate::{capability::Fault, host::tool};
+
+/// After a boot the kernel loads some fifteen modules for it, which is slow on an emulated machine.
+const LOAD_TIME: Duration = Duration::from_secs(90);
 
 /// Each module that the rules need, with the least that uses it: a family, a chain's type and a rule.
 const FEATURES: [(&str, &str, &str, &str); 11] = [
@@ -30,7 +35,8 @@ pub fn apply(script: &str) -> Result<()> {
 
 /// Like [`apply`], for a script that is the first to use the kernel's features.
 pub fn load(script: &str) -> Result<()> {
-    apply(script).map_err(|error| {
+    let mut command = tool::command("nft", "nftables")?;
+    tool::run(command.args(["-f", "-"]), script, LOAD_TIME).map(drop).map_err(|error| {
         // With --check the kernel tries the rule and commits nothing.
         let is_missing = |(_, family, chain, rule): &(&str, &str, &str, &str)| {
             let trial = format!(

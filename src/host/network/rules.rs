@@ -19,7 +19,7 @@ use crate::{
 
 /// The gateway routes a packet only if it has this mark, so with its rules gone nothing passes.
 pub const PASS: u32 = 1;
-/// For egressd: these are delivered inside the gateway, and can never be routed out of it.
+/// For egressd: these are delivered inside the gateway, and are not routed out even if NAT is lost.
 const INSPECT: u32 = 2;
 
 pub const LOG_GROUP: u16 = 1;
@@ -117,7 +117,7 @@ pub fn gateway(settings: &config::Network) -> String {
     );
     let verdicts =
         [logging(ALLOWED, "allow"), logging(DENIED, "refuse"), logging(CROWDED, "refuse")].join("\n");
-    let own_flows = for_both("ct state established,related $ip saddr . ct mark @flows_$ip goto allow");
+    let own_flows = for_both("ct state established,related $ip saddr . ct mark @flows_$ip goto known");
     let policies = for_both("ct state new $ip saddr vmap @policies_$ip");
     let replies = for_both(&format!(
         r#"iifname "{FAR_END}" ct state established,related $ip daddr . ct mark @flows_$ip accept"#
@@ -145,6 +145,7 @@ table inet holdfast {{
   {REFUSE}
   chain allow {{ meta mark set {PASS} accept; }}
   chain inspect {{ meta mark set {INSPECT} accept; }}
+  chain known {{ ct status dnat goto inspect; goto allow; }}
   {verdicts}
   chain judge {{
     type filter hook prerouting priority mangle; policy drop;
