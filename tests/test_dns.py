@@ -46,7 +46,8 @@ def ask(*questions):
     for name, kind, *rest in questions:
         options, began = dict(*rest), time.monotonic()
         server, tcp = options.pop("server", dns.resolver.Resolver().nameservers[0]), options.pop("tcp", False)
-        query = dns.message.make_query(name, kind, **options)
+        version, query = options.pop("version", 0), dns.message.make_query(name, kind, **options)
+        query.ednsflags |= version << 16
         if tcp:
             reply, size = dns.query.tcp(query, server, 10), None
         else:
@@ -153,7 +154,7 @@ def test_large_answers_fit_or_say_that_they_are_truncated(lookups, outside, coun
 
 
 def test_edns_versions_and_a_server_that_has_none(lookups, outside):
-    assert lookups(("api.test", "A", {"use_edns": 1, "ednsflags": 1 << 16}))[0]["code"] == "BADVERS"
+    assert lookups(("api.test", "A", {"use_edns": 0, "version": 1}))[0]["code"] == "BADVERS"
     outside.dns.knows_edns = False
     try:
         assert lookups(("api.test", "A", {"use_edns": 0}))[0]["answers"] == [WEB]

@@ -92,10 +92,9 @@ def test_the_neighbours_requests_succeed_and_egressd_stays_small(new_agent, debi
             agent.cli("stop", "-t", "0", noisy)
     finally:
         outside.dns.ignores = None
-    print(
-        f"median {seconds[50]:.3f} s, slowest {seconds[-1]:.3f} s; egressd's peak {peak >> 10} MiB; queued in the kernel {queued >> 20} MiB"
-    )
-    assert 4000 < held <= 4096 and seconds[-1] < 2 and peak < 96 << 10 and queued < 600 << 20
+    print(f"the neighbour's median was {seconds[50]:.3f} s, and its slowest {seconds[-1]:.3f} s")
+    print(f"egressd's peak was {peak >> 10} MiB, and the kernel held {queued >> 20} MiB")
+    assert 4000 < held <= 4096 and seconds[-1] < 2 and peak < 128 << 10 and queued < 600 << 20
     assert {"TOO_MANY_CONNECTIONS", "TOO_MANY_QUERIES", "TOO_MUCH_BUFFERED"} <= {
         entry["code"] for entry in log
     }

@@ -62,9 +62,8 @@ def test_no_policy_opens_a_protected_range_the_node_or_a_neighbour(agent, debian
     neighbour = agent.detach(debian, "echo up; python3 -m http.server --bind :: 7000")
     agent.wait_for_output(neighbour, "up")
     wait_for(lambda: agent.sandbox(neighbour)["state"] == "ACTIVE")
-    internal = sh(
-        f"ip -j address; nsenter --net={agent.state_dir}/network/gateway ip -j address; nsenter --net={agent.state_dir}/network/target ip -j address"
-    )
+    inside = [f"nsenter --net={agent.state_dir}/network/{name}" for name in ("gateway", "target")]
+    internal = "".join(sh(f"{enter} ip -j address") for enter in ["", *inside])
     own = [
         one["local"]
         for line in internal.splitlines()
@@ -116,7 +115,8 @@ def test_an_allowed_name_opens_a_private_address_only_with_the_setting_and_nothi
 
 
 def test_the_hosts_own_dnat_cannot_lead_to_a_closed_address(agent, debian, outside):
-    rules = f"tcp dport 80 dnat ip to {LINK_LOCAL}; tcp dport 7000 dnat ip to {LINK_LOCAL}; tcp dport 7001 dnat ip to {NODE}; tcp dport 7002 dnat ip to {WEB}:7000;"
+    services = {80: LINK_LOCAL, 7000: LINK_LOCAL, 7001: NODE, 7002: f"{WEB}:7000"}
+    rules = "".join(f"tcp dport {port} dnat ip to {backend};" for port, backend in services.items())
     chains = "".join(
         f"chain {hook} {{ type nat hook {hook} priority -100; ip daddr {MOCK} jump services; }};"
         for hook in ("prerouting", "output")

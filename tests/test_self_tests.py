@@ -66,7 +66,7 @@ def test_a_tmp_outside_the_limit_loses_it_too(probe, tmp_path):
 
 
 def test_a_gateway_that_lets_dns_past_loses_both_policies(probe, tmp_path):
-    found = probe(PATH=nft_wrapper(tmp_path, r"s/(th dport 53 goto inspect)/ip daddr 10.231.0.1 \1/"))
+    found = probe(PATH=nft_wrapper(tmp_path, r"s/(udp dport 53 goto inspect)/ip daddr 10.231.0.1 \1/"))
     assert_withheld(found, DNS, "a denied lookup sent to another server reached the test target")
     assert (found[STRICT]["state"], found["NETWORK_BRIDGE"]["state"]) == ("UNAVAILABLE", "AVAILABLE")
 
