@@ -3,7 +3,7 @@
 //! ```text
 //! probe, self-test ─> ledger ─> snapshot ─> control plane, status
 //!                        │
-//! request ───────────> admit ─> enforce ─> verify ─> start the workload
+//! request ───────────> admit ─> enforce ─> verify ─> (loss) stop
 //! ```
 //!
 //! Each module imports only from those listed above it. The product's interfaces are its

@@ -85,24 +85,44 @@ class Hammer:
     ("damage", "words"),
     [
         ("nft flush ruleset", "got no answer"),
-        ("nsenter --net={gateway} nft flush ruleset", "a TCP connection"),
-        ("nft flush ruleset; nsenter --net={gateway} nft flush ruleset", "a TCP connection"),
         ("sysctl -qw net.ipv4.conf.uplink.forwarding=0", "forwarding was turned off for uplink"),
         ("sysctl -qw net.ipv6.conf.all.forwarding=0", "forwarding was turned off for IPv6"),
     ],
-    ids=["the node's rules", "the gateway's", "both", "IPv4 forwarding", "IPv6 forwarding"],
+    ids=["the node's rules", "IPv4 forwarding", "IPv6 forwarding"],
 )
 def test_a_loss_opens_nothing_and_is_reported_repaired_and_proven_again(
     agent, debian, outside, damage, words
 ):
     traffic = Hammer(agent, debian, outside)
-    sh(damage.format(gateway=agent.state_dir / "network/gateway"))
+    sh(damage)
     assert words in agent.wait_for_reason(BRIDGE, "PROBE_FAILED")["seen"]
     assert agent.run(debian, "true", "--allow-domain", "api.test").returncode == 125
     agent.wait_for_reason(BRIDGE, "RECOVERY_PENDING")
     agent.wait_for_reason(STRICT, "AVAILABLE")
     traffic.assert_that_nothing_denied_arrived()
     agent.cli("stop", "-t", "0", traffic.sandbox)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "{gateway} flush ruleset",
+        "{gateway} flush ruleset; nft flush ruleset",
+        "{gateway} 'delete chain inet holdfast divert; delete chain inet holdfast hide'",
+    ],
+    ids=["the gateway's rules", "the node's too", "its NAT alone"],
+)
+def test_a_gateway_without_its_rules_passes_nothing_denied_even_with_no_agent(
+    new_agent, debian, outside, damage
+):
+    agent = new_agent().start()
+    traffic = Hammer(agent, debian, outside)
+    # A live agent would stop the sandbox, and so hide what the kernel alone does.
+    agent.stop(signal.SIGKILL)
+    sh(damage.format(gateway=f"nsenter --net={agent.state_dir}/network/gateway nft"))
+    time.sleep(3)
+    agent.start()
+    traffic.assert_that_nothing_denied_arrived()
 
 
 def test_traffic_and_its_log_go_on_while_the_agent_is_down_and_restarts(new_agent, debian, outside):

@@ -111,6 +111,26 @@ class TestWithCgroupV2:
         )
 
     @pytest.mark.parametrize(
+        ("damage", "words"),
+        [
+            ("echo max >memory.max", "memory.max reads max"),
+            ("head -1 cgroup.procs >/sys/fs/cgroup/cgroup.procs", "outside the sandbox's"),
+        ],
+        ids=["the limit is lifted", "a process is moved out"],
+    )
+    def test_a_running_sandbox_that_loses_its_memory_limit_is_stopped(self, node, damage, words):
+        sandbox = output(node, f"holdfast run -d --memory 128Mi {BUSYBOX} sleep 600").strip()
+        uptime = "cut -d' ' -f1 /proc/uptime"
+        gone = "timeout 60 sh -c 'while grep -qs . cgroup.procs; do sleep 0.2; done'"
+        began, ended = map(
+            float, output(node, f"cd {GROUPS}/{sandbox}; {damage}; {uptime}; {gone}; {uptime}").split()
+        )
+        output(node, f"holdfast logs -f {sandbox}")
+        latest = json.loads(output(node, "holdfast ps --all --json"))[0]
+        assert latest["diagnostic"] == "CAPABILITY_ENFORCEMENT_LOST" and words in latest["message"]
+        assert ended - began < 5 and node.run("pgrep runsc").returncode == 1
+
+    @pytest.mark.parametrize(
         ("sabotage", "words"),
         [
             ("echo $$ >/sys/fs/cgroup/cgroup.procs", "outside the sandbox's"),

@@ -2,11 +2,13 @@
 
 use std::{fmt, str::FromStr};
 
+use serde::{Deserialize, Serialize};
+
 use super::Extension;
 use crate::input::text::{quoted, suggest};
 
 /// The discriminants are the wire's numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Platform {
     NetworkBridge = 1,
     NetworkBpfnet = 2,
@@ -99,6 +101,12 @@ impl Platform {
             Self::StrictEgress => &[Self::DnsSelfTest, Self::StrictSelfTest],
             _ => &[],
         }
+    }
+
+    /// Whether its loss matters to a sandbox that is running, and not only at admission.
+    pub fn has_a_condition(self) -> bool {
+        matches!(self.provider(), Provider::Derived)
+            || matches!(self, Self::NetworkBridge | Self::NetworkBpfnet)
     }
 
     /// Whether the proof came from a sandbox, and so says nothing of another runsc.

@@ -7,6 +7,7 @@ mod ledger;
 mod observation;
 #[cfg(test)]
 mod properties;
+pub mod vigil;
 
 pub use catalogue::{Key, Platform, Provider};
 pub use extension::{Extension, MAX_EXTENSIONS};

@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Key, RuntimeIdentity};
 use crate::input::text::{clip, printable};
 
@@ -19,7 +21,7 @@ pub enum State {
 }
 
 /// The discriminants are the wire's numbers. Each reason belongs to one state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
     Available = 1,
     Disabled = 2,
@@ -29,6 +31,8 @@ pub enum Reason {
     IdentityChanged = 6,
     DependencyUnavailable = 7,
     RecoveryPending = 8,
+    /// Of one sandbox, never of the node.
+    EnforcementLost = 9,
 }
 
 impl Reason {
@@ -36,7 +40,9 @@ impl Reason {
         match self {
             Self::Available => State::Available,
             Self::RecoveryPending => State::Degraded,
-            Self::Disabled | Self::ProbeFailed | Self::DependencyUnavailable => State::Unavailable,
+            Self::Disabled | Self::ProbeFailed | Self::DependencyUnavailable | Self::EnforcementLost => {
+                State::Unavailable
+            }
             Self::ProbeError | Self::Expired | Self::IdentityChanged => State::Unknown,
         }
     }

@@ -12,7 +12,10 @@ use super::{
 use crate::{
     input::text::{clip, printable},
     wire::{
-        pb::run::{ListRunsRequest, Run, RunListFilter, RunStatus},
+        pb::{
+            capability::{CapabilityCondition, PlatformCapability, capability_key::Kind},
+            run::{ListRunsRequest, Run, RunListFilter, RunStatus},
+        },
         run::diagnostic_name,
     },
 };
@@ -39,8 +42,30 @@ struct Row {
     image: String,
     command: Vec<String>,
     created_at: String,
+    conditions: Vec<Condition>,
     #[serde(skip)]
     age_seconds: u64,
+}
+
+#[derive(Serialize)]
+struct Condition {
+    capability: &'static str,
+    state: &'static str,
+    message: String,
+}
+
+impl From<CapabilityCondition> for Condition {
+    fn from(condition: CapabilityCondition) -> Self {
+        let platform = match condition.key.as_ref().and_then(|key| key.kind.as_ref()) {
+            Some(Kind::Platform(number)) => PlatformCapability::try_from(*number).unwrap_or_default(),
+            _ => PlatformCapability::Unspecified,
+        };
+        Self {
+            capability: platform.as_str_name().trim_start_matches("PLATFORM_CAPABILITY_"),
+            state: condition.state().as_str_name().trim_start_matches("CAPABILITY_CONDITION_STATE_"),
+            message: condition.message,
+        }
+    }
 }
 
 impl From<Run> for Row {
@@ -64,6 +89,13 @@ impl From<Run> for Row {
             command: given
                 .unwrap_or_else(|| run.resolved_environment_spec.unwrap_or_default().image_default_argv),
             created_at: created.to_string(),
+            conditions: run
+                .capability_conditions
+                .unwrap_or_default()
+                .conditions
+                .into_iter()
+                .map(Condition::from)
+                .collect(),
             age_seconds: SystemTime::try_from(created)
                 .ok()
                 .and_then(|at| at.elapsed().ok())
@@ -97,7 +129,11 @@ fn table(rows: &[Row]) -> String {
             row.id.clone(),
             row.state.into(),
             row.exit_code.map_or_else(|| "-".into(), |code| code.to_string()),
-            row.diagnostic.unwrap_or("-").into(),
+            row.diagnostic.map(String::from).unwrap_or_else(|| {
+                let unwell =
+                    row.conditions.iter().find(|one| one.state != "HEALTHY" && row.state == "ACTIVE");
+                unwell.map_or_else(|| "-".into(), |one| format!("{} is {}", one.capability, one.state))
+            }),
             terminal::age(row.age_seconds),
             clip(&printable(&row.image), 48),
             clip(&printable(&row.command.join(" ")), 40),

@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
     process::Stdio,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -43,6 +43,8 @@ pub struct Supervisor {
     /// What the running egressd was last told; `None` if it may know nothing. Held across each
     /// exchange, so that a restart misses no sandbox.
     told: Mutex<Option<Settings>>,
+    /// When [`Self::keep_alive`] last asked, and with what result.
+    last_seen: Mutex<Option<(Instant, Result<(), String>)>>,
 }
 
 impl Supervisor {
@@ -52,7 +54,14 @@ impl Supervisor {
         config: config::Network,
         cgroup: Option<Group>,
     ) -> Self {
-        Self { layout: layout.clone(), network, config, cgroup, told: Mutex::new(None) }
+        Self {
+            layout: layout.clone(),
+            network,
+            config,
+            cgroup,
+            told: Mutex::new(None),
+            last_seen: Mutex::default(),
+        }
     }
 
     fn socket(&self) -> PathBuf {
@@ -104,6 +113,17 @@ impl Supervisor {
         }
         *told = Some(settings);
         Ok(())
+    }
+
+    /// [`Self::ensure`] for the checks of all sandboxes, which share one answer a second.
+    pub fn keep_alive(&self) -> Result<()> {
+        let mut last_seen = lock(&self.last_seen);
+        last_seen.take_if(|(at, _)| at.elapsed() >= Duration::from_secs(1));
+        let (_, result) = last_seen.get_or_insert_with(|| {
+            let result = self.ensure().map_err(|error| format!("{error:#}"));
+            (Instant::now(), result)
+        });
+        result.clone().map_err(anyhow::Error::msg)
     }
 
     fn settings(&self, wiring: &Wiring) -> Settings {

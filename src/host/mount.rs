@@ -149,3 +149,9 @@ pub fn is_mounted(target: &Path) -> bool {
     statx(CWD, target, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
         .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
+
+/// Unlike [`is_mounted`], this also sees mounts that another has covered.
+pub fn is_any_below(dir: &Path) -> bool {
+    let mounts = procfs::process::Process::myself().and_then(|process| process.mountinfo());
+    mounts.is_ok_and(|mounts| mounts.iter().any(|mount| mount.mount_point.starts_with(dir)))
+}

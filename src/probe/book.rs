@@ -1,17 +1,21 @@
 //! The ledger, shared between tasks and given a clock.
 
-use std::{sync::Mutex, time::Duration};
+use std::{collections::VecDeque, sync::Mutex, time::Duration};
 
 use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::{
-    capability::{Finding, Identity, Key, Ledger, Reason, Snapshot},
+    capability::{Finding, Identity, Key, Ledger, Observation, Provider, Reason, Snapshot},
     host::{clock, disk, facts, lock},
     sandbox::Machine,
 };
 
+const MAX_TRANSITIONS: usize = 32;
+
 pub struct Book {
+    /// Each new observation since the node was ready, with the time since boot. Oldest first.
+    transitions: Mutex<VecDeque<(Duration, Observation)>>,
     ledger: Mutex<Ledger>,
     /// The snapshot as of the last change of a reason, of evidence or of readiness.
     published: watch::Sender<Snapshot>,
@@ -29,12 +33,22 @@ impl Book {
     pub fn new(machine: &Machine) -> Result<Self> {
         let extensions = machine.config.all_extensions().cloned().map(Key::Extension);
         let ledger = Ledger::new(identity(machine, facts::boot_id()?), extensions, clock::uptime());
-        Ok(Self { published: watch::Sender::new(ledger.snapshot(clock::now())), ledger: Mutex::new(ledger) })
+        Ok(Self {
+            published: watch::Sender::new(ledger.snapshot(clock::now())),
+            ledger: Mutex::new(ledger),
+            transitions: Mutex::default(),
+        })
     }
 
     pub fn snapshot(&self) -> Snapshot {
         let ledger = lock(&self.ledger);
         ledger.snapshot(clock::now())
+    }
+
+    /// The latest changes of state, newest first, each with its age. Mere consequences are left out.
+    pub fn transitions(&self) -> Vec<(Duration, Observation)> {
+        let now = clock::uptime();
+        lock(&self.transitions).iter().rev().map(|(at, new)| (now.saturating_sub(*at), new.clone())).collect()
     }
 
     pub fn changes(&self) -> watch::Receiver<Snapshot> {
@@ -94,6 +108,11 @@ impl Book {
                 .collect();
             // The first findings are told once, by the line that says that the agent is ready.
             for (_, new) in changed.iter().filter(|_| before.ready) {
+                if new.cause.is_none() && new.key.provider() != Provider::Derived {
+                    let mut transitions = lock(&self.transitions);
+                    transitions.push_back((clock::uptime(), (*new).clone()));
+                    (transitions.len() > MAX_TRANSITIONS).then(|| transitions.pop_front());
+                }
                 match new.reason {
                     Reason::Available | Reason::RecoveryPending => {
                         tracing::info!(capability = %new.key, reason = ?new.reason)

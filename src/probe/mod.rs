@@ -112,7 +112,7 @@ struct Ticker;
 
 impl Provider for Ticker {
     fn round(&mut self, context: &Context) -> Duration {
-        context.book.refresh(&context.sandboxes.machine);
+        context.sandboxes.follow(&context.book.refresh(&context.sandboxes.machine));
         TICK
     }
 }

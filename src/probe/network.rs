@@ -73,6 +73,7 @@ fn rig_path(machine: &Machine, capability: Platform) -> PathBuf {
 impl Health {
     fn prepare(&mut self, context: &Context) -> Result<()> {
         let machine = &context.sandboxes.machine;
+        machine.network.check_seal()?;
         if self.sound { machine.network.follow_host() } else { machine.network.build() }?;
         if self.rigs.values().any(|(port, _)| port.ipv6 != machine.network.has_ipv6()) {
             self.clean_up(context);

@@ -1,5 +1,7 @@
 //! The document behind `holdfast status`. Its JSON is a promise: fields are added, never changed.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -7,9 +9,9 @@ use super::control_plane::Link;
 use crate::{
     capability::{Observation, Snapshot, admission::Resources},
     config,
-    host::disk,
+    host::{clock, disk},
     node::Node,
-    sandbox::Phase,
+    sandbox::{Phase, Record},
     wire,
 };
 
@@ -31,6 +33,8 @@ pub struct Status {
     /// Absent on a stand-alone node.
     pub control_plane: Option<ControlPlane>,
     pub warnings: Vec<String>,
+    /// Newest first.
+    pub transitions: Vec<Transition>,
     /// The `CapabilitySnapshot`, in proto3 JSON.
     pub snapshot: serde_json::Value,
 }
@@ -84,6 +88,41 @@ pub struct ControlPlane {
     pub connected: bool,
     pub last_report_age_seconds: Option<u64>,
     pub error: Option<String>,
+}
+
+/// A capability that changed its state, on the node or for one sandbox.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Transition {
+    pub age_seconds: u64,
+    pub capability: String,
+    pub reason_code: String,
+    pub seen: String,
+    /// The sandbox that was stopped for it.
+    pub sandbox: Option<String>,
+}
+
+fn transitions(node: &Node, records: &[Arc<Record>]) -> Vec<Transition> {
+    let of_the_node = node.book.transitions().into_iter().map(|(age, new)| Transition {
+        age_seconds: age.as_secs(),
+        capability: new.key.to_string(),
+        reason_code: wire::capability::names(&new).1.into(),
+        seen: new.seen,
+        sandbox: None,
+    });
+    let of_sandboxes = records.iter().filter_map(|record| {
+        record.loss().map(|loss| Transition {
+            age_seconds: clock::unix_millis().saturating_sub(record.updated_ms) / 1000,
+            capability: loss.capability.name().into(),
+            reason_code: "ENFORCEMENT_LOST".into(),
+            seen: loss.seen.clone(),
+            sandbox: Some(record.id.clone()),
+        })
+    });
+    let mut all: Vec<Transition> = of_the_node.chain(of_sandboxes).collect();
+    all.sort_by_key(|transition| transition.age_seconds);
+    all.truncate(32);
+    all
 }
 
 impl Status {
@@ -149,6 +188,7 @@ impl Status {
                 },
             ),
             warnings: warnings.into_iter().flatten().chain(config::misspelt_variables()).collect(),
+            transitions: transitions(node, &records),
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })
     }

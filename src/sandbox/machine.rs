@@ -18,6 +18,7 @@ use crate::{
         cgroup::{self, Group, Tree},
         clock, files,
         layout::Layout,
+        mount,
         network::{Netns, Network, Port},
         process,
     },
@@ -98,8 +99,8 @@ impl Machine {
     }
 
     /// Makes everything, boots gVisor and verifies the limits. Nothing of the image has run when
-    /// this returns. The stream is [`Shim::watch`]'s.
-    pub(super) fn boot(&self, record: &Record) -> Result<UnixStream> {
+    /// this returns. The result is [`Shim::watch`]'s.
+    pub(super) fn boot(&self, record: &Record) -> Result<(shim::Status, UnixStream)> {
         let runsc = self.runtime.current()?;
         let shim = self.shim(&record.id);
         let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.0.join("netns"));
@@ -133,7 +134,7 @@ impl Machine {
             runsc.note_hidden_sysctls();
         }
         self.verify(record, status).context("its limits could not be verified")?;
-        Ok(shim.watch()?.1)
+        shim.watch()
     }
 
     /// Reads the limits back from the kernel.
@@ -146,14 +147,18 @@ impl Machine {
         if !record.spec.relies_on_cgroup() {
             return Ok(());
         }
-        let group = record.cgroup.as_ref().context("it has no cgroup")?;
-        group.verify(limits(record, group))?;
         let processes = process::descendants(status.shim_pid);
         ensure!(
             status.sandbox_pid.is_some_and(|pid| processes.contains(&pid)),
             "gVisor's process is not the shim's child"
         );
-        processes.into_iter().try_for_each(|pid| group.verify_member(pid))
+        self.verify_group(record, &processes)
+    }
+
+    pub(super) fn verify_group(&self, record: &Record, processes: &[i32]) -> Result<()> {
+        let group = record.cgroup.as_ref().context("it has no cgroup")?;
+        group.verify(limits(record, group))?;
+        processes.iter().try_for_each(|pid| group.verify_member(*pid))
     }
 
     /// Ends the sandbox's processes, and says how it ended. `failure` is why it did not start.
@@ -190,6 +195,11 @@ impl Machine {
         record.cgroup.as_ref().map(Group::remove).transpose()?;
         record.port.as_ref().map(|port| self.disconnect(port, &shim.0.join("netns"))).transpose()?;
         Root::within(&shim.0).remove()?;
+        ensure!(
+            !mount::is_any_below(&shim.0),
+            "its mounts are hidden by a mount over {}",
+            self.layout.root.display()
+        );
         files::children(&shim.0)
             .iter()
             .filter(|path| !self.kept(record).contains(path))

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::{
     capability::{
-        Snapshot,
+        Platform, Snapshot,
         admission::{self, Refusal, Room},
+        vigil::Trouble,
     },
     egressd,
     host::{cgroup, clock, facts, files, lock},
@@ -69,6 +70,8 @@ pub struct Manager {
     pub(super) boots: Semaphore,
     /// Fires when a user's sandbox changes phase.
     pub changed: watch::Sender<()>,
+    /// Why the node lacks NETWORK_BRIDGE, while it does. That degrades a sandbox and does not stop it.
+    pub(super) bridge_trouble: Mutex<Option<Trouble>>,
     register: Mutex<Register>,
     /// Held from the check of capacity until the sandbox is in the register.
     admitting: Mutex<()>,
@@ -82,6 +85,7 @@ impl Manager {
             store,
             boots: Semaphore::new(CONCURRENT_BOOTS),
             changed: watch::Sender::new(()),
+            bridge_trouble: Mutex::default(),
             register: Mutex::default(),
             admitting: Mutex::default(),
         });
@@ -91,6 +95,16 @@ impl Manager {
             tokio::spawn(sandbox.supervise(manager.clone(), None));
         }
         manager
+    }
+
+    pub fn follow(&self, snapshot: &Snapshot) {
+        let bridge =
+            snapshot.get(Platform::NetworkBridge).filter(|bridge| snapshot.ready && !bridge.is_available());
+        *lock(&self.bridge_trouble) = bridge.map(|bridge| Trouble {
+            capability: Platform::NetworkBridge,
+            reason: bridge.reason,
+            seen: bridge.explanation(),
+        });
     }
 
     fn all(&self) -> Vec<Arc<Sandbox>> {
@@ -197,6 +211,7 @@ impl Manager {
             spec,
             phase: Phase::Starting,
             stop_requested: false,
+            troubles: Vec::new(),
             released: false,
             version: 1,
             created_ms: now,

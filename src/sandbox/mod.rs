@@ -1,12 +1,13 @@
 //! Sandboxes. There is one way to make one, for users and self-tests alike:
 //!
 //! ```text
-//! request ─> Spec ─> admit ─> record ─> cgroup, root, network ─> boot ─> verify ─> start
+//! request ─> Spec ─> admit ─> record ─> cgroup, root, network ─> boot ─> verify ─> start ─> audit
 //! ```
 //!
 //! The record is written before anything is made, and names all that will be, so cleaning up
 //! needs nothing else, whenever the agent died.
 
+mod audit;
 mod bundle;
 mod capacity;
 mod machine;

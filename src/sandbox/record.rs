@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Spec, shim};
 use crate::{
+    capability::{Reason, vigil::Trouble},
     host::{
         cgroup::{Group, MemoryEvents},
         network::Port,
@@ -41,6 +42,7 @@ impl Document for Environment {
 pub enum Diagnostic {
     RuntimeStartError = 5,
     ProcessExited = 6,
+    CapabilityEnforcementLost = 8,
     MemoryLimitExceeded = 9,
     ExecutionLeaseExpired = 10,
     OperatorForceTerminated = 11,
@@ -78,6 +80,9 @@ pub struct Record {
     pub cgroup: Option<Group>,
     pub phase: Phase,
     pub stop_requested: bool,
+    /// Its capabilities that are not healthy.
+    #[serde(default)]
+    pub troubles: Vec<Trouble>,
     /// All that it held on the host is gone, and it is no longer charged.
     pub released: bool,
     pub version: u64,
@@ -106,6 +111,11 @@ impl Record {
         if let Phase::Stopped(ending) = &self.phase { Some(ending) } else { None }
     }
 
+    /// The loss that it was stopped for, or is being.
+    pub fn loss(&self) -> Option<&Trouble> {
+        self.troubles.iter().find(|trouble| trouble.reason == Reason::EnforcementLost)
+    }
+
     /// Returns the exit code, the diagnostic and the message. `exit` is the shim's account, if it
     /// left one, and `failure` the agent's own reason for not starting the workload.
     pub(super) fn judge(
@@ -123,6 +133,10 @@ impl Record {
                 None => "it was killed when the node's sandboxes together ran out of memory".into(),
             };
             return (KILLED, Some(Diagnostic::MemoryLimitExceeded), message);
+        }
+        if let Some(Trouble { capability, seen, .. }) = self.loss() {
+            let message = format!("it was stopped when it lost {}: {seen}", capability.name());
+            return (code.or(KILLED), Some(Diagnostic::CapabilityEnforcementLost), message);
         }
         if exit.as_ref().is_some_and(|exit| exit.lease_expired) {
             return (code, Some(Diagnostic::ExecutionLeaseExpired), "its time to run ran out".into());

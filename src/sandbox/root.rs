@@ -100,11 +100,13 @@ impl Root {
 
     /// An overlay reports the size of its upper, so this checks the whole chain.
     pub fn verify(&self, limit: u64) -> Result<()> {
-        let size = disk::usage(&self.merged)?.total_bytes;
         ensure!(
-            mount::is_mounted(&self.merged) && size <= limit,
-            "the root can take {size} bytes, over the limit of {limit}"
+            mount::is_mounted(&self.merged),
+            "its root is no longer mounted at {}",
+            self.merged.display()
         );
+        let size = disk::usage(&self.merged)?.total_bytes;
+        ensure!(size <= limit, "the root can take {size} bytes, over the limit of {limit}");
         Ok(())
     }
 

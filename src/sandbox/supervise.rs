@@ -10,8 +10,13 @@ use anyhow::{Context, Result, ensure};
 use tokio::{io::AsyncReadExt, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Manager, Phase, Record, output, output_pin::Pin, shim::Shim};
+use super::{
+    Manager, Phase, Record, audit, output,
+    output_pin::Pin,
+    shim::{Shim, Status},
+};
 use crate::{
+    capability::vigil::Trouble,
     guest::protocol::Workload,
     host::{blocking, clock, lock},
     store::Store,
@@ -139,7 +144,7 @@ impl Sandbox {
                 None => self.adopt().await,
             };
             let failure = match running {
-                Ok(Some(watched)) => self.attend(watched).await.err(),
+                Ok(Some(watched)) => self.attend(&manager, watched).await.err(),
                 other => other.err(),
             };
             self.finish(&manager, failure).await;
@@ -157,7 +162,11 @@ impl Sandbox {
         }
     }
 
-    async fn launch(self: &Arc<Self>, manager: &Arc<Manager>, workload: Workload) -> Result<UnixStream> {
+    async fn launch(
+        self: &Arc<Self>,
+        manager: &Arc<Manager>,
+        workload: Workload,
+    ) -> Result<(Status, UnixStream)> {
         let _turn = manager.boots.acquire().await;
         let (sandbox, manager) = (self.clone(), manager.clone());
         blocking(move || {
@@ -172,18 +181,22 @@ impl Sandbox {
     }
 
     /// `None` if it has ended meanwhile, or is not to go on.
-    async fn adopt(&self) -> Result<Option<UnixStream>> {
+    async fn adopt(&self) -> Result<Option<(Status, UnixStream)>> {
         let (shim, record) = (self.shim.clone(), self.record());
         let watched = blocking(move || shim.watch()).await.ok().filter(|(status, _)| status.started);
         ensure!(
             watched.is_some() || record.phase == Phase::Active,
             "the agent was restarted while the sandbox was starting"
         );
-        Ok(watched.filter(|_| !record.stop_requested && !record.is_self_test()).map(|(_, stream)| stream))
+        Ok(watched.filter(|_| !record.stop_requested && record.loss().is_none() && !record.is_self_test()))
     }
 
     /// Returns when the shim has ended, or the sandbox is to be killed.
-    async fn attend(self: &Arc<Self>, watched: UnixStream) -> Result<()> {
+    async fn attend(
+        self: &Arc<Self>,
+        manager: &Arc<Manager>,
+        (status, watched): (Status, UnixStream),
+    ) -> Result<()> {
         let record = self.record();
         if record.phase != Phase::Active {
             self.update(|record| record.phase = Phase::Active).await;
@@ -193,10 +206,42 @@ impl Sandbox {
         }
         watched.set_nonblocking(true)?;
         let (mut watched, mut pokes) = (tokio::net::UnixStream::from_std(watched)?, [0; 256]);
-        while let Some(Ok(1..)) = self.kill.run_until_cancelled(watched.read(&mut pokes)).await {
-            self.activity.send_replace(());
+        let attended = async {
+            while let Some(Ok(1..)) = self.kill.run_until_cancelled(watched.read(&mut pokes)).await {
+                self.activity.send_replace(());
+            }
+        };
+        tokio::select! {
+            () = attended => {}
+            loss = audit::keep_watch(self, manager, status.shim_pid), if !record.is_self_test() => {
+                tracing::error!(id = record.id, capability = loss.capability.name(), "stopping the sandbox: {}", loss.seen);
+                // The kill must not wait for a disk that may be what has failed.
+                let shim = self.shim.clone();
+                tokio::task::spawn_blocking(move || shim.end(&record.id));
+                self.update(|record| {
+                    record.troubles.retain(|trouble| trouble.capability != loss.capability);
+                    record.troubles.push(loss);
+                })
+                .await;
+            }
         }
         Ok(())
+    }
+
+    /// Stored in the background, so that the next check waits for no disk.
+    pub(super) fn note_troubles(self: &Arc<Self>, troubles: Vec<Trouble>) {
+        let keys = |troubles: &[Trouble]| {
+            troubles.iter().map(|one| (one.capability, one.reason)).collect::<Vec<_>>()
+        };
+        if keys(&troubles) != keys(&self.record().troubles) {
+            let sandbox = self.clone();
+            let change = move |record: &mut Record| {
+                if record.loss().is_none() {
+                    record.troubles = troubles;
+                }
+            };
+            tokio::spawn(async move { sandbox.update(change).await });
+        }
     }
 
     /// The ending is shown after the clean-up, so a client that sees it can use the room at once.

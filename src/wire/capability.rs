@@ -1,7 +1,11 @@
 //! Snapshots on the wire.
 
 use super::pb::capability::{self as pb, capability_evidence::Identity, capability_key::Kind};
-use crate::capability::{Evidence, Extension, Key, Observation, Snapshot};
+use crate::{
+    capability::{Evidence, Extension, Key, Observation, Reason, Snapshot},
+    input::text::{clip, printable},
+    sandbox::Record,
+};
 
 pub const SNAPSHOT_TYPE: &str = "axern.control.capability.v1.CapabilitySnapshot";
 
@@ -26,6 +30,37 @@ fn observation(observation: &Observation) -> pb::CapabilityObservation {
         evidence: observation.evidence.clone().map(evidence),
         reason_code: observation.reason as i32,
         reason: observation.explanation(),
+    }
+}
+
+/// One for each capability whose loss would matter to the sandbox.
+pub fn conditions(record: &Record) -> pb::CapabilityConditionSet {
+    use pb::CapabilityConditionState as State;
+    let needed = record.spec.needs(None).into_iter().filter_map(|(key, _)| match key {
+        Key::Platform(platform) => Some(platform).filter(|platform| platform.has_a_condition()),
+        Key::Extension(_) => None,
+    });
+    let all: std::collections::BTreeSet<_> =
+        needed.chain(record.troubles.iter().map(|trouble| trouble.capability)).collect();
+    let conditions = all.into_iter().map(|platform| {
+        let trouble = record.troubles.iter().find(|trouble| trouble.capability == platform);
+        let reason = trouble.map_or(Reason::Available, |trouble| trouble.reason);
+        let state = match reason {
+            Reason::Available => State::Healthy,
+            Reason::EnforcementLost => State::Failed,
+            Reason::ProbeError => State::Unknown,
+            _ => State::Degraded,
+        };
+        pb::CapabilityCondition {
+            key: Some(pb::CapabilityKey { kind: Some(Kind::Platform(platform as i32)) }),
+            state: state.into(),
+            reason_code: reason as i32,
+            message: trouble.map(|trouble| clip(&printable(&trouble.seen), 1024)).unwrap_or_default(),
+        }
+    });
+    pb::CapabilityConditionSet {
+        observed_at: Some(super::timestamp(record.updated_ms)),
+        conditions: conditions.collect(),
     }
 }
 

@@ -75,7 +75,8 @@ pub fn run(record: &Record, config: &Config) -> pb::Run {
         exit_code: ending.and_then(|ending| ending.exit_code),
         message: message.unwrap_or_default(),
         diagnostic_code: ending.and_then(|ending| ending.diagnostic).map_or(0, |code| code as i32),
-        capability_conditions: None,
+        capability_conditions: (record.phase != Phase::Starting)
+            .then(|| super::capability::conditions(record)),
         node_id: config.node_id.clone(),
         environment_spec: environment.spec,
         resolved_environment_spec: environment.resolved_spec,

@@ -9,7 +9,7 @@ use crate::{
         quantity::{format_bytes, format_cpu},
         text::printable,
     },
-    report::status::{Capability, ControlPlane, Status},
+    report::status::{Capability, ControlPlane, Status, Transition},
 };
 
 const GREEN: &str = "32";
@@ -20,6 +20,9 @@ const DIM: &str = "2";
 /// The longest platform name, as a consequence.
 const NAME_WIDTH: usize = 39;
 const LABEL_WIDTH: usize = 15;
+/// Enough for one failure and its recovery. The JSON has more.
+const MAX_TRANSITIONS: usize = 6;
+const RECENT_SECONDS: u64 = 24 * 3600;
 
 #[derive(Clone, Copy)]
 pub struct Style {
@@ -41,6 +44,7 @@ pub fn render(status: &Status, live: bool, style: Style) -> String {
     screen.capabilities(&status.capabilities);
     screen.lines.push(String::new());
     screen.resources(status, live);
+    screen.transitions(&status.transitions);
     screen.lines.join("\n")
 }
 
@@ -133,6 +137,20 @@ impl Screen {
         }
         self.lines.push(String::new());
         available.into_iter().chain(disabled).for_each(|one| self.row(one, "", &one.seen));
+    }
+
+    fn transitions(&mut self, all: &[Transition]) {
+        let recent = all.iter().filter(|one| one.age_seconds < RECENT_SECONDS).take(MAX_TRANSITIONS);
+        for (one, label) in recent.zip(["Recently"].into_iter().chain(std::iter::repeat(""))) {
+            let what = match (&one.sandbox, one.reason_code.as_str()) {
+                (Some(id), _) => {
+                    format!("sandbox {id} lost {} and was stopped: {}", one.capability, one.seen)
+                }
+                (None, code @ ("AVAILABLE" | "RECOVERY_PENDING")) => format!("{} {code}", one.capability),
+                (None, code) => format!("{} {code}: {}", one.capability, one.seen),
+            };
+            self.field(label, &format!("{} ago, {what}", age(one.age_seconds)));
+        }
     }
 
     fn resources(&mut self, status: &Status, live: bool) {

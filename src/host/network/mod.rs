@@ -15,6 +15,7 @@ mod netns;
 mod nft;
 pub mod plan;
 pub mod rules;
+mod seal;
 pub mod survey;
 mod wiring;
 
@@ -25,12 +26,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use netlink::Netlink;
 pub use netns::{Netns, any_address};
 pub use plan::Port;
 use plan::{Names, nth};
 use rules::Guard;
+use seal::Seal;
 use survey::Survey;
 pub use wiring::Wiring;
 
@@ -41,6 +43,7 @@ use crate::{
     policy::{Policy, Site},
 };
 
+pub const FOREIGN_CHANGE: &str = "the gateway's rules were changed by something other than the agent";
 const BRIDGE: &str = "br0";
 /// The name of a veth's end inside the gateway, the target or a sandbox.
 const FAR_END: &str = "eth0";
@@ -67,14 +70,29 @@ pub struct Network {
     settings: config::Network,
     /// Also held across each change of the rules, so that a rebuild misses no port.
     state: Mutex<State>,
+    seal: Seal,
+    /// How the last build ended; `None` before the first has.
+    built: Mutex<Option<Result<(), String>>>,
 }
 
 impl Network {
     /// `ports` are those of the sandboxes that an earlier agent left running.
     pub fn new(layout: &Layout, settings: config::Network, ports: impl IntoIterator<Item = Port>) -> Self {
-        let ports = ports.into_iter().map(|port| (port.address, port)).collect();
+        let seal = Seal::default();
+        let ports = ports
+            .into_iter()
+            .inspect(|port| seal.add(port.serial))
+            .map(|port| (port.address, port))
+            .collect();
         let state = Mutex::new(State { ports, ..State::default() });
-        Self { dir: layout.network(), names: Names::new(&layout.instance), settings, state }
+        Self {
+            dir: layout.network(),
+            names: Names::new(&layout.instance),
+            settings,
+            state,
+            seal,
+            built: Mutex::default(),
+        }
     }
 
     /// The sandboxes' router and name server.
@@ -118,6 +136,32 @@ impl Network {
 
     /// Makes whatever is missing and loads all rules afresh. Running sandboxes do not notice.
     pub fn build(&self) -> Result<()> {
+        let result = self.make_and_load();
+        *lock(&self.built) = Some(result.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        result
+    }
+
+    /// Whether this port's rules have been the agent's own throughout; `None` until they are first
+    /// loaded. Never waits for a change that is under way.
+    pub fn vouches_for(&self, port: &Port) -> Result<Option<bool>> {
+        if self.seal.has_exposed(port.serial)? {
+            return Ok(Some(false));
+        }
+        lock(&self.built).clone().map(|built| built.map(|()| true).map_err(anyhow::Error::msg)).transpose()
+    }
+
+    /// Fails once for each time that someone else has changed the gateway's rules, repaired or not.
+    pub fn check_seal(&self) -> Result<()> {
+        let mend = "the agent loads them again. Find what runs nft in the gateway's namespace";
+        ensure!(!self.seal.take_news()?, Fault::new(FOREIGN_CHANGE, mend));
+        Ok(())
+    }
+
+    fn change_gateway(&self, wiring: &Wiring, script: &str) -> Result<()> {
+        self.seal.commit(&wiring.gateway, false, || nft::apply(script))
+    }
+
+    fn make_and_load(&self) -> Result<()> {
         // Before anything is made that only nft could make safe.
         tool::command("nft", "nftables")?;
         let mut state = lock(&self.state);
@@ -127,7 +171,9 @@ impl Network {
         state.guard = self.guard(&survey)?;
         let mut script = rules::gateway(&self.settings) + &rules::node_addresses(&state.node_addresses);
         script.extend(state.ports.values().map(|port| self.port_rules(port, &wiring)));
-        wiring.gateway.enter(|| nft::load(&script)).context("cannot load the gateway's rules")?;
+        self.seal
+            .commit(&wiring.gateway, true, || nft::load(&script))
+            .context("cannot load the gateway's rules")?;
         nft::load(
             &(rules::host(&self.names, self.settings.egressd_uid) + &rules::guard(&self.names, &state.guard)),
         )
@@ -154,7 +200,7 @@ impl Network {
 
         let addresses: Vec<IpAddr> = survey.addresses.iter().map(|(_, address)| *address).collect();
         if addresses != state.node_addresses {
-            wiring.gateway.enter(|| nft::apply(&rules::node_addresses(&addresses)))?;
+            self.change_gateway(&wiring, &rules::node_addresses(&addresses))?;
             state.node_addresses = addresses;
         }
         let guard = self.guard(&survey)?;
@@ -230,7 +276,8 @@ impl Network {
     /// Makes a namespace at `path` and plugs it in. Its link comes up last, after its rules.
     pub fn attach(&self, port: &Port, path: &Path) -> Result<Netns> {
         let (wiring, state) = (self.wiring()?, lock(&self.state));
-        wiring.gateway.enter(|| nft::apply(&self.port_rules(port, &wiring)))?;
+        self.seal.add(port.serial);
+        self.change_gateway(&wiring, &self.port_rules(port, &wiring))?;
         let mtu = state.mtu.max(survey::MIN_MTU);
         drop(state);
         let namespace = Netns::ensure(path)?;
@@ -254,8 +301,8 @@ impl Network {
             return Ok(());
         }
         state.ports.remove(&port.address);
-        let removed =
-            wiring.map_or(Ok(()), |wiring| wiring.gateway.enter(|| nft::apply(&rules::remove_port(port))));
+        self.seal.remove(port.serial);
+        let removed = wiring.map_or(Ok(()), |wiring| self.change_gateway(&wiring, &rules::remove_port(port)));
         drop(state);
         // The tables are not as we left them. New ones will not have this port.
         removed.or_else(|_| self.build())

@@ -104,9 +104,8 @@ fn logging(verdict: &str, next: &str) -> String {
     )
 }
 
-/// The gateway with no sandbox in it.
+/// The gateway with no sandbox in it, and no table of anyone else's. For its own namespace only.
 pub fn gateway(settings: &config::Network) -> String {
-    let fresh = delete_table("inet", "holdfast") + &delete_table("bridge", "holdfast");
     let ports = for_both("set ports_$ip { type ifname . ether_addr . $type; }");
     let own_source = for_both("iifname . ether saddr . $ip saddr @ports_$ip accept");
     let sets = for_both(
@@ -129,7 +128,7 @@ pub fn gateway(settings: &config::Network) -> String {
     let closed =
         fill_ranges("holdfast", "closed", &[&PROTECTED[..], &plan::internal_ranges(settings)].concat());
     format!(
-        r#"{fresh}
+        r#"flush ruleset
 table bridge holdfast {{
   {ports}
   chain own_address_only {{

@@ -149,7 +149,8 @@ impl Shim {
             std::io::copy(&mut watched, &mut std::io::sink()).ok();
         }
         let exit = self.exit();
-        if exit.is_none() && self.launch_file().exists() {
+        // Even with no sign of a launch, since the directory may have been mounted over.
+        if exit.is_none() {
             let root_flag = self.root_flag();
             host::process::kill_strays(
                 |arguments| matches!(arguments, [_, role, dir] if role == "shim" && self.0 == *dir),
