@@ -56,4 +56,10 @@ def footprint(state_dir):
 
 def assert_returns_to(baseline, state_dir):
     """The kernel frees loop devices and namespaces a moment after their last use."""
-    wait_for(lambda: footprint(state_dir) == baseline, 10, lambda: f"{footprint(state_dir)}\nwas\n{baseline}")
+
+    def is_back():
+        # Cgroups have no namespace here, so those of a suite that runs beside this one may have gone.
+        now = footprint(state_dir)
+        return now == baseline | {"cgroups": [name for name in baseline["cgroups"] if name in now["cgroups"]]}
+
+    wait_for(is_back, 10, lambda: f"{footprint(state_dir)}\nwas\n{baseline}")

@@ -21,68 +21,83 @@ enum Rule {
     Cidr(String),
 }
 
-pub fn policy_file(policy: &Policy, entries: &[Entry]) -> String {
-    let (mut domains, mut cidrs) = (Vec::new(), Vec::new());
-    let is_strict = matches!(policy, Policy::Strict { .. } | Policy::DenyAll);
-    if let Policy::Strict { domains: old, cidrs: old_cidrs } = policy {
-        domains.extend(old.iter().map(|rule| format!("\"{rule}\",")));
-        cidrs.extend(old_cidrs.iter().map(|rule| format!("\"{rule}\",")));
-    }
-    let (mut new, mut remarks) = (BTreeMap::<Rule, (u64, Option<&str>)>::new(), BTreeMap::new());
-    let room = MAX_RULES.saturating_sub(domains.len() + cidrs.len());
-    // A lookup is logged before its aliases are known, so one that dns_deny refused may also be there as allowed.
-    let is_refused = |name| entries.iter().any(|entry| !entry.allowed && entry.attempt.name == name);
-    for entry in entries.iter().filter(|entry| {
-        !(entry.allowed
-            && (is_strict || entry.attempt.address.is_none() && is_refused(entry.attempt.name.clone())))
-    }) {
-        match rule_for(entry) {
-            Some(rule) if new.len() < room || new.contains_key(&rule) => {
-                new.entry(rule).or_insert((0, entry.attempt.name.as_deref())).0 += u64::from(entry.count);
-            }
-            Some(_) => {
-                _ = remarks.insert(describe(&entry.attempt), "the policy is at its limit of 256 rules")
-            }
-            None if entry.allowed => {}
-            None => _ = remarks.insert(describe(&entry.attempt), entry.why.as_deref().unwrap_or_default()),
+/// What the log calls for.
+#[derive(Default)]
+struct Findings<'a> {
+    /// Each new rule, with how often it was wanted and under what name.
+    rules: BTreeMap<Rule, (u64, Option<&'a str>)>,
+    /// Each denial that gets no rule, and why it was denied.
+    remarks: BTreeMap<String, &'a str>,
+}
+
+impl<'a> Findings<'a> {
+    /// Under a policy that is not strict, what was allowed needs rules too.
+    fn gather(entries: &'a [Entry], is_strict: bool, room: usize) -> Self {
+        // A lookup is logged before its aliases are known, so one that dns_deny refused is also there as allowed.
+        let refused: Vec<&Attempt> =
+            entries.iter().filter(|entry| !entry.allowed).map(|entry| &entry.attempt).collect();
+        let mut found = Self::default();
+        for entry in
+            entries.iter().filter(|entry| !entry.allowed || !(is_strict || refused.contains(&&entry.attempt)))
+        {
+            let why = match rule_for(entry) {
+                Some(rule) if found.rules.len() < room || found.rules.contains_key(&rule) => {
+                    found.rules.entry(rule).or_insert((0, entry.attempt.name.as_deref())).0 +=
+                        u64::from(entry.count);
+                    continue;
+                }
+                Some(_) => "the policy is at its limit of 256 rules",
+                None if entry.allowed => continue,
+                None => entry.why.as_deref().unwrap_or_default(),
+            };
+            found.remarks.insert(describe(&entry.attempt), why);
         }
+        found
     }
-    let is_unchanged = new.is_empty();
-    for (rule, (count, name)) in new {
+}
+
+pub fn policy_file(policy: &Policy, entries: &[Entry]) -> String {
+    let is_strict = matches!(policy, Policy::Strict { .. } | Policy::DenyAll);
+    let old_domains = if let Policy::Strict { domains, .. } = policy { &domains[..] } else { &[] };
+    let mut domains: Vec<String> = old_domains.iter().map(|rule| format!("\"{rule}\",")).collect();
+    let mut cidrs: Vec<String> = policy.cidrs().iter().map(|rule| format!("\"{rule}\",")).collect();
+    let Findings { rules, remarks } =
+        Findings::gather(entries, is_strict, MAX_RULES.saturating_sub(domains.len() + cidrs.len()));
+    let heading = match policy {
+        Policy::DenyAll => {
+            "A deny-all sandbox's attempts are not seen. To see them, run it with --allow-domain none.invalid"
+        }
+        _ if rules.is_empty() => "Nothing in the log calls for a new rule.",
+        _ => "The sandbox chose these destinations. Keep only the new rules that you trust.",
+    };
+    for (rule, (count, name)) in rules {
         let seen = format!("new: {} {count}×", if is_strict { "denied" } else { "used" });
-        match (rule, name) {
-            (Rule::Domain(rule), _) => domains.push(format!("\"{rule}\", # {seen}")),
-            (Rule::Cidr(rule), Some(name)) => {
-                cidrs.push(format!("\"{rule}\", # {seen}, as {}", printable(name)))
-            }
-            (Rule::Cidr(rule), None) => cidrs.push(format!("\"{rule}\", # {seen}")),
+        let name = name.map(|name| format!(", as {}", printable(name))).unwrap_or_default();
+        match rule {
+            Rule::Domain(rule) => domains.push(format!("\"{rule}\", # {seen}")),
+            Rule::Cidr(rule) => cidrs.push(format!("\"{rule}\", # {seen}{name}")),
         }
     }
 
-    let mut file = match policy {
-        Policy::DenyAll => "# A deny-all sandbox has no link, so its attempts are not seen. To see them, run it with\n# --allow-domain nothing.invalid\n",
-        _ if is_unchanged => "# Nothing in the log calls for a new rule.\n",
-        _ => "# The sandbox chose these destinations. Keep only the new rules that you trust.\n",
-    }
-    .to_owned();
-    let list = |lines: Vec<String>| {
-        let items: String = lines.iter().map(|line| format!("\n  {line}")).collect();
-        format!("[{items}{}]", if lines.is_empty() { "" } else { "\n" })
-    };
-    file += &format!("[strict]\nallowed_domains = {}\nallowed_cidrs = {}\n", list(domains), list(cidrs));
+    let mut file = format!(
+        "# {heading}\n[strict]\nallowed_domains = {}\nallowed_cidrs = {}\n",
+        list(&domains),
+        list(&cidrs)
+    );
     if !remarks.is_empty() {
         file += &format!("\n# Denials that got no rule ({}):\n", remarks.len());
-        file.extend(
-            remarks
-                .iter()
-                .take(MAX_REMARKS)
-                .map(|(what, why)| format!("#   {}\n", printable(&clip(&format!("{what}: {why}"), 400)))),
-        );
+        let remark = |(what, why)| format!("#   {}\n", printable(&clip(&format!("{what}: {why}"), 400)));
+        file.extend(remarks.iter().take(MAX_REMARKS).map(remark));
     }
     match entries.iter().fold(0_u64, |sum, entry| sum.saturating_add(entry.omitted)) {
         0 => file,
         omitted => file + &format!("\n# The log is missing {omitted} entries, which may call for more.\n"),
     }
+}
+
+fn list(lines: &[String]) -> String {
+    let items: String = lines.iter().map(|line| format!("\n  {line}")).collect();
+    format!("[{items}{}]", if lines.is_empty() { "" } else { "\n" })
 }
 
 fn describe(Attempt { protocol, name, address, port }: &Attempt) -> String {

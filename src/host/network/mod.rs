@@ -8,12 +8,14 @@
 //! All policy lives in the gateway, where no firewall tool on the host can flush it.
 
 pub mod firewalls;
+mod follow;
 mod forwarding;
 pub mod netfilter;
 mod netlink;
 mod netns;
 mod nft;
 pub mod plan;
+mod ports;
 pub mod rules;
 mod seal;
 pub mod survey;
@@ -22,7 +24,7 @@ mod wiring;
 use std::{
     collections::BTreeMap,
     net::{IpAddr, Ipv4Addr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
@@ -36,12 +38,8 @@ use seal::Seal;
 use survey::Survey;
 pub use wiring::Wiring;
 
-use super::{facts, layout::Layout, lock, mount, tool};
-use crate::{
-    capability::Fault,
-    config,
-    policy::{Policy, Site},
-};
+use super::{layout::Layout, lock, mount, tool};
+use crate::{capability::Fault, config, policy::Site};
 
 pub const FOREIGN_CHANGE: &str = "the gateway's rules were changed by something other than the agent";
 const BRIDGE: &str = "br0";
@@ -71,7 +69,7 @@ pub struct Network {
     /// Also held across each change of the rules, so that a rebuild misses no port.
     state: Mutex<State>,
     seal: Seal,
-    /// How the last build ended; `None` before the first has.
+    /// Whether a build has ever succeeded, or else why the last failed; `None` before the first has ended.
     built: Mutex<Option<Result<(), String>>>,
 }
 
@@ -137,7 +135,11 @@ impl Network {
     /// Makes whatever is missing and loads all rules afresh. Running sandboxes do not notice.
     pub fn build(&self) -> Result<()> {
         let result = self.make_and_load();
-        *lock(&self.built) = Some(result.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        let mut built = lock(&self.built);
+        // A load that fails changes nothing, so rules that were ours still are.
+        if *built != Some(Ok(())) {
+            *built = Some(result.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        }
         result
     }
 
@@ -183,129 +185,6 @@ impl Network {
         }
         state.wiring = Some(wiring);
         self.forward(&mut state, &survey)
-    }
-
-    /// Catches up with the host's addresses and links, and fails if forwarding has been turned off.
-    /// Cheap when nothing has changed.
-    pub fn follow_host(&self) -> Result<()> {
-        let wiring = self.wiring()?;
-        let mut state = lock(&self.state);
-        let survey = Survey::take(&wiring.host)?;
-        let needed = survey.links.iter().filter(|link| state.forwarding.contains(&link.index));
-        let lost = needed.map(|link| link.name.as_str()).find(|link| forwarding::Ipv4::is_off(link));
-        if let Some(what) = lost.or((state.ipv6 && forwarding::Ipv6::is_off()).then_some("IPv6")) {
-            let mend = "the agent turns it on again. If this recurs, look for what sets it: grep -r forward /etc/sysctl.*";
-            return Err(Fault::new(format!("forwarding was turned off for {what}"), mend).into());
-        }
-
-        let addresses: Vec<IpAddr> = survey.addresses.iter().map(|(_, address)| *address).collect();
-        if addresses != state.node_addresses {
-            self.change_gateway(&wiring, &rules::node_addresses(&addresses))?;
-            state.node_addresses = addresses;
-        }
-        let guard = self.guard(&survey)?;
-        if guard != state.guard {
-            nft::apply(&rules::guard(&self.names, &guard))?;
-            state.guard = guard;
-        }
-        if self.wants_ipv6(&survey) && !state.ipv6 {
-            wiring.add_ipv6(&self.names)?;
-        }
-        self.forward(&mut state, &survey)
-    }
-
-    fn wants_ipv6(&self, survey: &Survey) -> bool {
-        self.settings.ipv6 && survey.has_ipv6()
-    }
-
-    /// Covers all that is in our charge, or is about to be.
-    fn guard(&self, survey: &Survey) -> Result<Guard> {
-        let (ipv4, ipv6) = self.switches();
-        let ours = ipv4.claim(survey.outward(IpAddr::is_ipv4).map(|link| &link.name))?;
-        Ok(Guard {
-            ipv4_links: survey
-                .links
-                .iter()
-                .filter(|link| ours.contains(&link.name))
-                .map(|link| link.index)
-                .collect(),
-            ipv6: ipv6.is_ours() || (self.wants_ipv6(survey) && forwarding::Ipv6::is_off()),
-            bridges: survey.links.iter().filter(|link| link.is_bridge).map(|link| link.index).collect(),
-        })
-    }
-
-    /// Turns forwarding on. The guard must be in place.
-    fn forward(&self, state: &mut State, survey: &Survey) -> Result<()> {
-        let own = [&self.names.transit_link, &self.names.target_link];
-        let links = survey
-            .links
-            .iter()
-            .filter(|link| state.guard.ipv4_links.contains(&link.index) || own.contains(&&link.name));
-        state.forwarding = links
-            .map(|link| forwarding::Ipv4::turn_on(&link.name).map(|()| link.index))
-            .collect::<Result<_>>()?;
-        if self.wants_ipv6(survey) && state.guard.ipv6 {
-            self.switches().1.turn_on()?;
-        }
-        (state.ipv6, state.mtu) = (self.wants_ipv6(survey), survey.mtu());
-        Ok(())
-    }
-
-    /// Sets an address aside. Nothing exists for it until [`Self::attach`].
-    pub fn reserve(&self, policy: Policy, sees_target: bool, sandbox: Option<String>) -> Result<Port> {
-        let mut state = lock(&self.state);
-        let (capacity, turn) = (self.capacity(), state.turn);
-        let candidates = (turn..turn + capacity)
-            .map(|n| (n % capacity, nth(self.settings.sandbox_cidr, 2 + n % capacity)));
-        let (index, address) = candidates
-            .into_iter()
-            .find(|(_, address)| !state.ports.contains_key(address))
-            .context("every address of network.sandbox_cidr is in use")?;
-        let serial = loop {
-            let serial = u32::from_ne_bytes(facts::random());
-            if serial != 0 && state.ports.values().all(|port| port.serial != serial) {
-                break serial;
-            }
-        };
-        let port = Port { serial, address, ipv6: state.ipv6, sandbox, policy, sees_target };
-        state.turn = index + 1;
-        state.ports.insert(address, port.clone());
-        Ok(port)
-    }
-
-    /// Makes a namespace at `path` and plugs it in. Its link comes up last, after its rules.
-    pub fn attach(&self, port: &Port, path: &Path) -> Result<Netns> {
-        let (wiring, state) = (self.wiring()?, lock(&self.state));
-        self.seal.add(port.serial);
-        self.change_gateway(&wiring, &self.port_rules(port, &wiring))?;
-        let mtu = state.mtu.max(survey::MIN_MTU);
-        drop(state);
-        let namespace = Netns::ensure(path)?;
-        wiring.plug(port, &namespace, mtu).map(|()| namespace)
-    }
-
-    /// Undoes as much of [`Self::reserve`] and [`Self::attach`] as was done.
-    pub fn detach(&self, port: &Port, path: &Path) -> Result<()> {
-        let wiring = self.wiring().ok();
-        if let Some(wiring) = &wiring {
-            wiring.unplug(port)?;
-            // Their mark keeps them from the address's next holder, but they would hold places for days.
-            wiring
-                .gateway
-                .enter(|| netfilter::forget_connections(port.serial))
-                .unwrap_or_else(|error| tracing::debug!("{error:#}"));
-        }
-        Netns::remove(path)?;
-        let mut state = lock(&self.state);
-        if state.ports.get(&port.address) != Some(port) {
-            return Ok(());
-        }
-        state.ports.remove(&port.address);
-        self.seal.remove(port.serial);
-        let removed = wiring.map_or(Ok(()), |wiring| self.change_gateway(&wiring, &rules::remove_port(port)));
-        drop(state);
-        // The tables are not as we left them. New ones will not have this port.
-        removed.or_else(|_| self.build())
     }
 
     /// Leaves the host as it was before the first [`Self::build`].

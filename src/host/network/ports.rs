@@ -1,0 +1,70 @@
+//! A sandbox's place on the bridge, from its reservation to its removal.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{Netns, Network, Port, netfilter, plan::nth, rules, survey};
+use crate::{
+    host::{facts, lock},
+    policy::Policy,
+};
+
+impl Network {
+    /// Sets an address aside. Nothing exists for it until [`Self::attach`].
+    pub fn reserve(&self, policy: Policy, sees_target: bool, sandbox: Option<String>) -> Result<Port> {
+        let mut state = lock(&self.state);
+        let (capacity, turn) = (self.capacity(), state.turn);
+        let candidates = (turn..turn + capacity)
+            .map(|n| (n % capacity, nth(self.settings.sandbox_cidr, 2 + n % capacity)));
+        let (index, address) = candidates
+            .into_iter()
+            .find(|(_, address)| !state.ports.contains_key(address))
+            .context("every address of network.sandbox_cidr is in use")?;
+        let serial = loop {
+            let serial = u32::from_ne_bytes(facts::random());
+            if serial != 0 && state.ports.values().all(|port| port.serial != serial) {
+                break serial;
+            }
+        };
+        let port = Port { serial, address, ipv6: state.ipv6, sandbox, policy, sees_target };
+        state.turn = index + 1;
+        state.ports.insert(address, port.clone());
+        Ok(port)
+    }
+
+    /// Makes a namespace at `path` and plugs it in. Its link comes up last, after its rules.
+    pub fn attach(&self, port: &Port, path: &Path) -> Result<Netns> {
+        let (wiring, state) = (self.wiring()?, lock(&self.state));
+        self.seal.add(port.serial);
+        self.change_gateway(&wiring, &self.port_rules(port, &wiring))?;
+        let mtu = state.mtu.max(survey::MIN_MTU);
+        drop(state);
+        let namespace = Netns::ensure(path)?;
+        wiring.plug(port, &namespace, mtu).map(|()| namespace)
+    }
+
+    /// Undoes as much of [`Self::reserve`] and [`Self::attach`] as was done.
+    pub fn detach(&self, port: &Port, path: &Path) -> Result<()> {
+        let wiring = self.wiring().ok();
+        if let Some(wiring) = &wiring {
+            wiring.unplug(port)?;
+            // Their mark keeps them from the address's next holder, but they would hold places for days.
+            wiring
+                .gateway
+                .enter(|| netfilter::forget_connections(port.serial))
+                .unwrap_or_else(|error| tracing::debug!("{error:#}"));
+        }
+        Netns::remove(path)?;
+        let mut state = lock(&self.state);
+        if state.ports.get(&port.address) != Some(port) {
+            return Ok(());
+        }
+        state.ports.remove(&port.address);
+        self.seal.remove(port.serial);
+        let removed = wiring.map_or(Ok(()), |wiring| self.change_gateway(&wiring, &rules::remove_port(port)));
+        drop(state);
+        // The tables are not as we left them. New ones will not have this port.
+        removed.or_else(|_| self.build())
+    }
+}
