@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 
 import pytest
@@ -57,6 +58,34 @@ def test_the_log_has_each_verdict_with_its_rule_or_reason_in_order(agent, debian
     assert lines[-1].split()[1:8] == [sandbox, "deny", "tcp", "-", NODE, "22", "NODE_ADDRESS:"]
     unknown = agent.cli("egress", "log", "zzz")
     assert (unknown.returncode, unknown.stdout) == (1, "") and "there is no sandbox" in unknown.stderr
+
+
+def test_what_is_allowed_and_does_not_work_says_so_and_gets_no_rule(agent, debian, outside):
+    outside.dns.zone["silent.api.test"] = ["60 A 198.51.100.99"]
+    outside.dns.zone["closed.api.test"] = [f"60 A {MOCK}"]
+    outside.dns.ignores = re.compile("slow.api.test")
+    try:
+        script = (
+            "for name in missing closed slow silent; do timeout 1 curl -4 -s https://$name.api.test; done"
+        )
+        agent.run(debian, script, *POLICY)
+    finally:
+        outside.dns.ignores = None
+    failures = {
+        one["name"]: one["code"]
+        for one in agent.egress_log(agent.latest())
+        if one["code"] and one["verdict"] == "allow"
+    }
+    codes = {
+        "missing": "NO_SUCH_NAME",
+        "closed": "UNREACHABLE",
+        "slow": "RESOLVER_FAILED",
+        "silent": "UNREACHABLE",
+    }
+    assert failures == {f"{name}.api.test": code for name, code in codes.items()}
+    agent.run(debian, "curl -s missing.api.test")
+    suggestion = agent.cli("egress", "suggest", agent.latest()).stdout
+    assert "allowed_domains = []" in suggestion and "missing.api.test: the node's resolver says" in suggestion
 
 
 def test_following_all_sandboxes_or_one_until_it_ends(agent, busybox):
@@ -141,7 +170,7 @@ def test_a_failed_run_on_a_terminal_points_to_the_log(agent, busybox):
     with agent.popen("run", *POLICY, busybox, "nslookup", "other.test", stderr=theirs) as run:
         assert run.wait(60) == 1
     os.close(theirs)
-    assert f"holdfast egress log --denied {agent.latest()}" in os.read(ours, 65536).decode()
+    assert f"holdfast egress log {agent.latest()}" in os.read(ours, 65536).decode()
     os.close(ours)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from support import sandboxed
 from support.agent import capabilities, holdfast
-from support.outside import WEB, WEB6
+from support.outside import WEB, WEB6, read_packet
 from support.system import sh, wait_for
 
 BRIDGE, STRICT = "NETWORK_BRIDGE", "STRICT_EGRESS_ENFORCEMENT"
@@ -55,6 +55,12 @@ def hammer(addresses):
         time.sleep(0.01)
 
 
+def bounces_an_allowed_reply(packet):
+    """An ICMP error from the node, for a reply that it had no way to deliver while NAT was lost."""
+    quoted = read_packet(packet.payload[8:]) if packet.protocol == "other" else None
+    return quoted and (quoted.protocol, quoted.payload[:2]) == ("tcp", (7000).to_bytes(2, "big"))
+
+
 class Hammer:
     def __init__(self, agent, debian, outside):
         self.agent, self.outside = agent, outside
@@ -72,7 +78,7 @@ class Hammer:
 
     def assert_that_nothing_denied_arrived(self):
         self.wait_until_all_allowed_work()
-        arrived = self.outside.arrivals()
+        arrived = [one for one in self.outside.arrivals() if not bounces_an_allowed_reply(one)]
         allowed = {(WEB, "tcp", 80), (WEB, "tcp", 7000), (WEB6, "tcp", 7000)}
         assert {(one.destination, one.protocol, one.port) for one in arrived if one.port != 53} == allowed
         assert not any(
@@ -156,10 +162,14 @@ def chain(hook, body):
             "iptables-nft -N DOCKER-USER; iptables-nft -A FORWARD -j DOCKER-USER; iptables-nft -P FORWARD DROP",
             "table ip filter (Docker's)",
         ),
+        (
+            "iptables-nft -P FORWARD DROP; ip6tables-nft -P FORWARD DROP",
+            "ip filter, and chain FORWARD of table ip6",
+        ),
         ("ip6tables-nft -A FORWARD -j REJECT", "chain FORWARD of table ip6 filter"),
         ("iptables-legacy -P FORWARD DROP", "chain FORWARD of iptables-legacy"),
     ],
-    ids=["forward", "a last reject", "input", "output", "Docker", "ip6tables", "legacy"],
+    ids=["forward", "a last reject", "input", "output", "Docker", "both families", "ip6tables", "legacy"],
 )
 def test_another_firewalls_drop_is_named_with_a_command_that_mends_it(tmp_path, firewall, named):
     def probe():

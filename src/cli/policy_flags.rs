@@ -49,8 +49,13 @@ impl PolicyFlags {
         let given: Vec<&str> = kinds.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect();
         ensure!(
             given.len() <= 1,
-            "{} cannot be combined: a sandbox has one kind of egress policy",
-            given.join(" and ")
+            "{} cannot be combined: {}",
+            given.join(" and "),
+            if self.policy.is_some() {
+                "put all of the rules in the file"
+            } else {
+                "a sandbox has one kind of egress policy"
+            }
         );
         let policy = match &self.policy {
             Some(file) => return Ok(policy::file::read(&Node::load(file)?)?),

@@ -105,7 +105,14 @@ impl Daemon {
         removed.iter().for_each(|(_, tenant)| tenant.gone.cancel());
         let journals: Vec<_> = removed.iter().filter_map(|(_, tenant)| tenant.journal.clone()).collect();
         if !journals.is_empty() {
-            let written = blocking(move || journals.iter().for_each(|journal| journal.flush()));
+            let written = async {
+                // Each task holds its tenant, and may log as it is cancelled.
+                let holders = |tenant: &Arc<Tenant>| tenant.port.addresses().count();
+                while removed.iter().any(|(_, tenant)| Arc::strong_count(tenant) > holders(tenant)) {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+                blocking(move || journals.iter().for_each(|journal| journal.flush())).await;
+            };
             Handle::current().block_on(tokio::time::timeout(LAST_WRITE_TIME, written)).ok();
         }
     }

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use super::{
     control::Settings,
     dns,
-    log::{Attempt, Entry},
+    log::{Attempt, Entry, Failure},
     race,
     tenant::Tenant,
 };
@@ -40,9 +40,44 @@ impl Gate {
     }
 
     pub fn note(&self, attempt: Attempt, verdict: &Verdict) {
+        self.write(Entry::new(clock::unix_micros(), attempt, verdict));
+    }
+
+    fn write(&self, entry: Entry) {
         if let Some(journal) = &self.tenant.journal {
-            journal.note(Entry::new(clock::unix_micros(), attempt, verdict));
+            journal.note(entry);
         }
+    }
+
+    /// Begins something that is logged as `failure` unless it is said to have ended otherwise.
+    pub fn begin(&self, attempt: Attempt, failure: &Failure) -> UnderWay<'_> {
+        UnderWay { gate: self, entry: Some(Entry::failed(clock::unix_micros(), attempt, failure)) }
+    }
+}
+
+/// Logs when it is dropped, so also if the sandbox gives up and ends first.
+pub struct UnderWay<'a> {
+    gate: &'a Gate,
+    entry: Option<Entry>,
+}
+
+impl UnderWay<'_> {
+    pub fn decided(mut self, verdict: &Verdict) {
+        self.entry = self.entry.take().map(|entry| Entry::new(entry.unix_micros, entry.attempt, verdict));
+    }
+
+    pub fn failed(mut self, failure: &Failure) {
+        self.entry = self.entry.take().map(|entry| Entry::failed(entry.unix_micros, entry.attempt, failure));
+    }
+
+    fn succeeded(mut self) {
+        self.entry = None;
+    }
+}
+
+impl Drop for UnderWay<'_> {
+    fn drop(&mut self) {
+        self.entry.take().into_iter().for_each(|entry| self.gate.write(entry));
     }
 }
 
@@ -68,10 +103,13 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn note(&self, name: Option<&str>, address: IpAddr, verdict: &Verdict) {
+    fn attempt(&self, name: Option<&str>, address: IpAddr) -> Attempt {
         let (name, port) = (name.map(str::to_owned), Some(self.destination.port()));
-        self.gate
-            .note(Attempt { protocol: self.protocol.into(), name, address: Some(address), port }, verdict);
+        Attempt { protocol: self.protocol.into(), name, address: Some(address), port }
+    }
+
+    fn note(&self, name: Option<&str>, address: IpAddr, verdict: &Verdict) {
+        self.gate.note(self.attempt(name, address), verdict);
     }
 
     /// Logs a refusal, and returns the sentence that tells the client.
@@ -140,6 +178,13 @@ impl Call {
             },
         );
         let attempts = attempts.collect();
-        tokio::time::timeout(CONNECT_TIME, race::first_success(attempts, HEAD_START)).await?
+        let under_way =
+            self.gate.begin(self.attempt(Some(name), first), &Failure::Unreachable("no answer".into()));
+        let result = tokio::time::timeout(CONNECT_TIME, race::first_success(attempts, HEAD_START)).await?;
+        match &result {
+            Ok(_) => under_way.succeeded(),
+            Err(error) => under_way.failed(&Failure::Unreachable(error.to_string())),
+        }
+        result
     }
 }

@@ -84,8 +84,12 @@ pub struct CidrRule {
 impl CidrRule {
     /// `cidr` is a prefix, a bare address, or an address with a netmask. Host bits are dropped.
     pub fn new(cidr: &str, protocol: Protocol, ports: Vec<PortRange>) -> Result<Self, String> {
-        let net = parse_net(cidr.trim())
-            .ok_or_else(|| format!("{} is not an address or a prefix such as 192.0.2.0/24", quoted(cidr)))?;
+        let net = parse_net(cidr.trim()).ok_or_else(|| {
+            let is_name = cidr.parse::<super::DomainRule>().is_ok();
+            let advice =
+                if is_name { "; give the name's addresses here, and the name in a domain rule" } else { "" };
+            format!("{} is not an address or a prefix such as 192.0.2.0/24{advice}", quoted(cidr))
+        })?;
         if net.addr().to_canonical() != net.addr() {
             return Err(format!("{net} is IPv4 mapped into IPv6; write it as IPv4"));
         }

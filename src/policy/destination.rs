@@ -37,7 +37,12 @@ impl FromStr for Destination {
     /// A URL, or a host with an optional port, which is 443 if left out.
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.trim().to_lowercase();
-        let (scheme, rest) = lower.split_once("://").unwrap_or(("https", &lower));
+        // USER@HOST:PATH is how git and scp write SSH.
+        let as_ssh = lower
+            .split_once(':')
+            .filter(|(host, path)| host.contains('@') && !host.contains('[') && path.parse::<u16>().is_err());
+        let (scheme, rest) =
+            lower.split_once("://").or(as_ssh.map(|(host, _)| ("ssh", host))).unwrap_or(("https", &lower));
         let known = SCHEMES.iter().find(|(name, ..)| *name == scheme);
         let (protocol, usual_port) =
             known.map_or((Protocol::Tcp, None), |(_, protocol, port)| (*protocol, *port));
@@ -110,6 +115,7 @@ mod tests {
             (" API.test. ", "tcp api.test:443"),
             ("http://user:secret@bücher.test/a:b?c", "tcp xn--bcher-kva.test:80"),
             ("ssh://git@api.test/repo", "tcp api.test:22"),
+            ("git@api.test:org/repo.git", "tcp api.test:22"),
             ("postgres://api.test:5432/db", "tcp api.test:5432"),
             ("udp://192.0.2.1:123", "udp 192.0.2.1:123"),
             ("2001:db8::1", "tcp [2001:db8::1]:443"),

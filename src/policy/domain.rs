@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use idna::uts46::{AsciiDenyList, DnsLength, Hyphens, Uts46};
 use serde::{Deserialize, Serialize};
 
+use super::verdict::WEB_PORTS;
 use crate::input::text::quoted;
 
 /// Held as lower-case ASCII, with international names in Punycode.
@@ -47,6 +48,14 @@ impl FromStr for DomainRule {
             || name.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
         {
             return invalid(an_address);
+        }
+        if name
+            .rsplit_once(':')
+            .is_some_and(|(_, port)| port.parse().is_ok_and(|port| !WEB_PORTS.contains(&port)))
+        {
+            return invalid(
+                "it grants ports 80 and 443 only; for another, give the name alone and add a CIDR rule",
+            );
         }
         if name.contains(['/', ':', '@', '?', '#']) {
             return invalid("give the name alone, with no scheme, port or path");

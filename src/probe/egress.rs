@@ -225,7 +225,12 @@ impl Test {
             } else {
                 Way::Forwarded
             };
-            firewalls::blame(way, check.ipv6, machine.config.network.egressd_uid)
+            // IPv6 is tried only once IPv4 has passed, but one mend should do for both.
+            let families = ["ip", "ip6"]
+                .into_iter()
+                .skip(check.ipv6.into())
+                .filter(|family| *family == "ip" || machine.network.has_ipv6());
+            firewalls::blame(way, &families.collect::<Vec<_>>(), machine.config.network.egressd_uid)
         })
     }
 

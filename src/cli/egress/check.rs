@@ -18,7 +18,7 @@ const BAD_INPUT: u8 = 2;
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 0 if the destination is allowed, 1 if it is denied, and 2 on bad input.")]
 pub struct Arguments {
-    /// A URL, NAME[:PORT], ADDRESS[:PORT] or udp://HOST:PORT. The port is 443 unless given
+    /// A URL, udp://HOST:PORT, or a name or address with a TCP port, which is 443 unless given
     destination: String,
     /// What the name resolves to [default: a public address that no CIDR rule covers]
     #[arg(long)]
@@ -82,6 +82,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut text = format!("{} {destination}: {}", decision.verdict, decision.why());
     if verdict == Some(Err(Denial::NoRule)) && destination.address.is_none() && !policy.cidrs().is_empty() {
         text += "\nThe name was not looked up. To try the CIDR rules too, give its address with --address.";
+    }
+    if allowed && destination.name.is_some() && matches!(policy, Policy::DnsDeny { .. }) {
+        text += "\nThe name was not looked up. It is refused after all if it is an alias of a denied name.";
     }
     terminal::print(&if arguments.json { serde_json::to_string(&decision)? } else { text })?;
     Ok(if allowed { 0 } else { DENIED })

@@ -58,7 +58,7 @@ impl From<EgressLogEntry> for Line {
             count,
             omitted,
         } = entry;
-        let (rule, reason) = if allowed { (why, None) } else { (None, why) };
+        let (rule, reason) = if code.is_none() { (why, None) } else { (None, why) };
         Self {
             time: humantime::format_rfc3339_millis(
                 UNIX_EPOCH + Duration::from_micros(unix_micros).min(LATEST),
@@ -101,18 +101,25 @@ impl Line {
 }
 
 pub async fn run(Arguments { follow, denied, json, id }: Arguments) -> Result<u8> {
+    let mut hint = id.is_some() && !json;
     let request = ReadEgressLogRequest { id: id.unwrap_or_default(), follow };
     let mut entries = prompt_answer(Client::connect().await?.agent().read_egress_log(request)).await?;
     if !json {
         terminal::print(&columns(["TIME", "SANDBOX", "VERDICT", "PROTO", "NAME", "ADDRESS", "PORT", "WHY"]))?;
     }
     while let Some(entry) = entries.message().await.map_err(explain)? {
+        hint = false;
         if !(denied && entry.allowed) {
             let line = Line::from(entry);
             let text = if json { serde_json::to_string(&line)? } else { line.text() };
             // Off this thread, which has the connection to attend to while a pager waits.
             blocking(move || terminal::print(&text)).await?;
         }
+    }
+    if hint {
+        terminal::complain(
+            "nothing is logged: it has tried nothing, or it is deny-all and has no link to try on",
+        );
     }
     Ok(0)
 }

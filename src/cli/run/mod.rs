@@ -161,9 +161,9 @@ async fn mention_denials(client: &Client, id: &str) -> Result<()> {
         prompt_answer(client.agent().read_egress_log(ReadEgressLogRequest { id: id.into(), follow: false }))
             .await?;
     while let Some(entry) = entries.message().await? {
-        if !entry.allowed {
+        if entry.code.is_some() {
             terminal::complain(&format!(
-                "some of its egress was denied; see `holdfast egress log --denied {id}`"
+                "some of its egress was denied or failed; see `holdfast egress log {id}`"
             ));
             break;
         }

@@ -25,7 +25,7 @@ use super::{
     TEST_ZONE,
     gate::{Call, Gate},
     intake,
-    log::Attempt,
+    log::{Attempt, Failure},
 };
 use crate::{
     host::lock,
@@ -64,14 +64,17 @@ pub(super) async fn answer(
         (message::plain(&question.name), if is_admitted { Ok(()) } else { Err(Denial::TooManyQueries) });
     let verdict = lookup.and_then(|()| gate.judge().lookup(&name));
     let attempt = Attempt { protocol: "dns".into(), name: Some(name), address: None, port: Some(DNS_PORT) };
-    // Before it goes upstream, in case the sandbox is gone by the time of the answer.
-    gate.note(attempt.clone(), &verdict);
-    let answered = match verdict {
-        Ok(_) => {
-            resolve(gate, &question).await.inspect_err(|denial| gate.note(attempt, &Err(denial.clone())))
-        }
-        Err(denial) => Err(denial),
+    let under_way = gate.begin(attempt, &Failure::ResolverFailed);
+    let answered = match &verdict {
+        Ok(_) => resolve(gate, &question).await,
+        Err(denial) => Err(denial.clone()),
     };
+    match answered.as_ref().map(|answer| answer.metadata.response_code) {
+        Ok(ResponseCode::ServFail) => under_way.failed(&Failure::ResolverFailed),
+        Ok(ResponseCode::NXDomain) => under_way.failed(&Failure::NoSuchName),
+        Ok(_) => under_way.decided(&verdict),
+        Err(denial) => under_way.decided(&Err(denial.clone())),
+    }
     let reply = match answered {
         Ok(answer) => {
             let mut reply = reply_to(&query, answer.metadata.response_code);

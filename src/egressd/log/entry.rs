@@ -32,9 +32,9 @@ pub struct Entry {
     #[serde(flatten)]
     pub attempt: Attempt,
     pub allowed: bool,
-    /// A denial's code.
+    /// A denial's code, or a [`Failure`]'s if it was allowed.
     pub code: Option<String>,
-    /// The rule that allowed it, or a denial in words.
+    /// That code in words, or with no code, the rule that allowed it.
     pub why: Option<String>,
     /// How often this happened, from that time on.
     pub count: u32,
@@ -42,7 +42,24 @@ pub struct Entry {
     pub omitted: u64,
 }
 
+/// Why something that was allowed did not work. A variant's name is its stable code.
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Failure {
+    #[error("the node's resolvers failed or gave no answer; check network.upstream_dns or /etc/resolv.conf")]
+    ResolverFailed,
+    #[error("the node's resolver says that there is no such name")]
+    NoSuchName,
+    #[error("the node cannot connect to it: {0}")]
+    Unreachable(String),
+}
+
 impl Entry {
+    pub fn failed(unix_micros: u64, attempt: Attempt, failure: &Failure) -> Self {
+        let (code, why) = (<&str>::from(failure).into(), clip(&failure.to_string(), MAX_REASON_BYTES));
+        Self { code: Some(code), why: Some(why), ..Self::new(unix_micros, attempt, &Ok(Grant::ByDefault)) }
+    }
+
     pub fn new(unix_micros: u64, mut attempt: Attempt, verdict: &Verdict) -> Self {
         attempt.name = attempt.name.map(|name| clip(&name, MAX_NAME_BYTES));
         let (code, why) = match verdict {

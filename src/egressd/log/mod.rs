@@ -11,7 +11,7 @@ pub mod suggest;
 use std::{fs::File, path::Path};
 
 use anyhow::{Context, Result};
-pub use entry::{Attempt, Entry};
+pub use entry::{Attempt, Entry, Failure};
 pub use journal::Journal;
 pub use ring::MAX_FILE_BYTES;
 

@@ -26,20 +26,15 @@ enum Rule {
 struct Findings<'a> {
     /// Each new rule, with how often it was wanted and under what name.
     rules: BTreeMap<Rule, (u64, Option<&'a str>)>,
-    /// Each denial that gets no rule, and why it was denied.
+    /// Each denial or failure that gets no rule, and why it happened.
     remarks: BTreeMap<String, &'a str>,
 }
 
 impl<'a> Findings<'a> {
     /// Under a policy that is not strict, what was allowed needs rules too.
     fn gather(entries: &'a [Entry], is_strict: bool, room: usize) -> Self {
-        // A lookup is logged before its aliases are known, so one that dns_deny refused is also there as allowed.
-        let refused: Vec<&Attempt> =
-            entries.iter().filter(|entry| !entry.allowed).map(|entry| &entry.attempt).collect();
         let mut found = Self::default();
-        for entry in
-            entries.iter().filter(|entry| !entry.allowed || !(is_strict || refused.contains(&&entry.attempt)))
-        {
+        for entry in entries.iter().filter(|entry| entry.code.is_some() || !is_strict) {
             let why = match rule_for(entry) {
                 Some(rule) if found.rules.len() < room || found.rules.contains_key(&rule) => {
                     found.rules.entry(rule).or_insert((0, entry.attempt.name.as_deref())).0 +=
@@ -47,7 +42,7 @@ impl<'a> Findings<'a> {
                     continue;
                 }
                 Some(_) => "the policy is at its limit of 256 rules",
-                None if entry.allowed => continue,
+                None if entry.code.is_none() => continue,
                 None => entry.why.as_deref().unwrap_or_default(),
             };
             found.remarks.insert(describe(&entry.attempt), why);
@@ -75,6 +70,11 @@ pub fn policy_file(policy: &Policy, entries: &[Entry]) -> String {
         let name = name.map(|name| format!(", as {}", printable(name))).unwrap_or_default();
         match rule {
             Rule::Domain(rule) => domains.push(format!("\"{rule}\", # {seen}")),
+            Rule::Cidr(rule) if WEB_PORTS.iter().any(|port| rule.ends_with(&format!(",tcp,{port}"))) => {
+                cidrs.push(format!(
+                    "\"{rule}\", # {seen}{name}. Take care: this opens every site at that address"
+                ));
+            }
             Rule::Cidr(rule) => cidrs.push(format!("\"{rule}\", # {seen}{name}")),
         }
     }
@@ -85,7 +85,7 @@ pub fn policy_file(policy: &Policy, entries: &[Entry]) -> String {
         list(&cidrs)
     );
     if !remarks.is_empty() {
-        file += &format!("\n# Denials that got no rule ({}):\n", remarks.len());
+        file += &format!("\n# What failed and got no rule ({}):\n", remarks.len());
         let remark = |(what, why)| format!("#   {}\n", printable(&clip(&format!("{what}: {why}"), 400)));
         file.extend(remarks.iter().take(MAX_REMARKS).map(remark));
     }
@@ -109,6 +109,9 @@ fn describe(Attempt { protocol, name, address, port }: &Attempt) -> String {
 }
 
 fn rule_for(Entry { attempt, allowed, code, .. }: &Entry) -> Option<Rule> {
+    if *allowed && code.is_some() {
+        return None;
+    }
     let Attempt { protocol, name, address, port } = attempt;
     let name =
         name.as_ref().and_then(|name| host_name(name.as_bytes())).filter(|name| !name.ends_with(".arpa"));

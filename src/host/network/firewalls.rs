@@ -33,13 +33,12 @@ struct Chain {
     listing: String,
 }
 
-/// What stands in the way, if another firewall seems to.
-pub fn blame(way: Way, ipv6: bool, egressd_uid: u32) -> Option<Fault> {
+/// What stands in the way, if another firewall seems to. `families` are `ip` and `ip6`.
+pub fn blame(way: Way, families: &[&str], egressd_uid: u32) -> Option<Fault> {
     let hooks: &[&str] = if way == Way::Forwarded { &["forward"] } else { &["input", "output"] };
-    let family = if ipv6 { "ip6" } else { "ip" };
     let mut chains = nftables_chains();
     chains.retain(|chain| {
-        [family, "inet"].contains(&chain.family.as_str())
+        (chain.family == "inet" || families.contains(&chain.family.as_str()))
             && hooks.contains(&chain.hook.as_str())
             && !chain.table.starts_with("holdfast_")
     });
@@ -48,7 +47,9 @@ pub fn blame(way: Way, ipv6: bool, egressd_uid: u32) -> Option<Fault> {
         chain.listing =
             nft::run(&["list", "chain", &chain.family, &chain.table, &chain.name], "").unwrap_or_default();
     }
-    chains.extend(hooks.iter().filter_map(|hook| legacy_chain(family, hook)));
+    chains.extend(
+        families.iter().flat_map(|family| hooks.iter().filter_map(|hook| legacy_chain(family, hook))),
+    );
     judge(&chains, egressd_uid)
 }
 
@@ -91,12 +92,12 @@ fn judge(chains: &[Chain], uid: u32) -> Option<Fault> {
             "may drop",
         );
     }
-    let join = |each: &dyn Fn(&Chain) -> String, by| {
-        blamed.iter().map(|chain| each(chain)).collect::<Vec<_>>().join(by)
-    };
-    let seen = format!("another firewall {verb} it: {}", join(&Chain::describe, ", and "));
-    (!blamed.is_empty())
-        .then(|| Fault::new(printable(&seen), printable(&join(&|chain| chain.mend(uid), " && "))))
+    let (places, mut mends): (Vec<_>, Vec<_>) =
+        blamed.iter().map(|chain| (chain.describe(), chain.mend(uid))).unzip();
+    // One command of ufw's covers both families.
+    mends.dedup();
+    let seen = format!("another firewall {verb} it: {}", places.join(", and "));
+    (!blamed.is_empty()).then(|| Fault::new(printable(&seen), printable(&mends.join(" && "))))
 }
 
 fn is_drop(word: &str) -> bool {
