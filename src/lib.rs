@@ -38,6 +38,8 @@ mod probe;
 // The outside.
 mod node;
 
+mod upkeep;
+
 mod wire;
 
 mod report;

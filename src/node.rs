@@ -2,17 +2,18 @@
 
 use std::{
     fs::File,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 
 use crate::{
+    capability::Snapshot,
     config::Config,
     host::{blocking, facts, layout::Layout, process},
     probe::{Book, Probes},
-    sandbox::{Machine, Manager, Record},
+    sandbox::{Archive, Machine, Manager},
     store::Store,
 };
 
@@ -22,6 +23,8 @@ pub struct Node {
     pub sandboxes: Arc<Manager>,
     pub book: Arc<Book>,
     pub started: Instant,
+    /// Why the monitoring port is not being served, while it is not.
+    pub monitoring_trouble: Mutex<Option<String>>,
     ready_after: OnceLock<Duration>,
     probes: Probes,
     _state_lock: File,
@@ -45,20 +48,21 @@ impl Node {
         process::raise_open_file_limit();
         let config = Arc::new(config);
         let (layout, state_lock) = Layout::claim(&config.state_dir)?;
-        let store = Arc::new(Store::open(&layout.database())?);
-        let records: Vec<Record> = store.all()?;
-        layout.clear_scratch()?;
+        // From here on, a disk that takes nothing is for the probes to report.
+        let archive = Archive::open(&layout)?;
+        let (store, records) = (archive.store.clone(), archive.recover());
+        layout.clear_scratch().unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
         let ports = records
             .iter()
             .filter(|record| !record.released)
             .filter_map(|record| record.port.clone())
             .collect();
-        let machine = Machine::new(config.clone(), layout, store.clone(), ports)?;
+        let machine = Machine::new(config.clone(), layout, store.clone(), ports);
         let book = Arc::new(Book::new(&machine)?);
         // Before egressd starts, so that it has a group to start in. The probe reports a failure.
         machine.prepare_cgroups().ok();
-        let sandboxes = Manager::new(machine, store.clone(), records);
+        let sandboxes = Manager::new(machine, archive, records);
         let probes = Probes::start(book.clone(), sandboxes.clone());
         Ok(Arc::new(Self {
             config,
@@ -66,6 +70,7 @@ impl Node {
             sandboxes,
             book,
             started,
+            monitoring_trouble: Mutex::default(),
             ready_after: OnceLock::new(),
             probes,
             _state_lock: state_lock,
@@ -76,6 +81,11 @@ impl Node {
     pub async fn ready(&self) -> Duration {
         self.book.changes().wait_for(|snapshot| snapshot.ready).await.ok();
         *self.ready_after.get_or_init(|| self.started.elapsed())
+    }
+
+    /// Ready, with every required capability available.
+    pub fn is_healthy(&self, snapshot: &Snapshot) -> bool {
+        snapshot.ready && self.config.required_capabilities.iter().all(|key| snapshot.has(key.clone()))
     }
 
     pub fn ready_after(&self) -> Option<Duration> {

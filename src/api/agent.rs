@@ -1,14 +1,19 @@
 //! `Agent`: the calls of holdfast's own.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::{Api, Replies, Reply, egress_log, internal};
 use crate::{
     egressd::log::{Cursor, suggest},
     host::blocking,
+    input::text::printable,
     report::status,
+    sandbox::{
+        check,
+        collect::{Cached, NotCached},
+    },
     wire::pb::agent::{self as pb, agent_server::Agent},
 };
 
@@ -99,4 +104,73 @@ impl Agent for Api {
         .await;
         Ok(Response::new(pb::SuggestEgressPolicyResponse { toml }))
     }
+
+    async fn check_host(&self, request: Request<pb::CheckHostRequest>) -> Reply<pb::CheckHostResponse> {
+        self.warmed_up().await?;
+        let manager = self.node.sandboxes.clone();
+        let found = blocking(move || manager.check_host(request.get_ref().repair)).await.map_err(internal)?;
+        Ok(Response::new(pb::CheckHostResponse {
+            discrepancies: found.into_iter().map(discrepancy).collect(),
+        }))
+    }
+
+    async fn set_draining(&self, request: Request<pb::SetDrainingRequest>) -> Reply<pb::SetDrainingResponse> {
+        let manager = self.node.sandboxes.clone();
+        blocking(move || manager.set_draining(request.get_ref().draining)).await.map_err(internal)?;
+        Ok(Response::new(pb::SetDrainingResponse {}))
+    }
+
+    async fn list_images(&self, _: Request<pb::ListImagesRequest>) -> Reply<pb::ListImagesResponse> {
+        let manager = self.node.sandboxes.clone();
+        let images =
+            blocking(move || Ok(manager.cached_images()?.into_iter().rev().map(cached_image).collect()));
+        Ok(Response::new(pb::ListImagesResponse { images: images.await.map_err(internal)? }))
+    }
+
+    async fn remove_image(
+        &self,
+        request: Request<pb::RemoveImageRequest>,
+    ) -> Reply<pb::RemoveImagesResponse> {
+        let (manager, pb::RemoveImageRequest { image, force }) =
+            (self.node.sandboxes.clone(), request.into_inner());
+        removed(blocking(move || manager.remove_image(&image, force)).await)
+    }
+
+    async fn prune_images(&self, _: Request<pb::PruneImagesRequest>) -> Reply<pb::RemoveImagesResponse> {
+        let manager = self.node.sandboxes.clone();
+        removed(blocking(move || manager.prune_images()).await)
+    }
+}
+
+fn discrepancy((found, repair): check::Finding) -> pb::Discrepancy {
+    pb::Discrepancy {
+        problem: <&str>::from(found.problem).into(),
+        kind: found.thing.kind().into(),
+        name: found.thing.name(),
+        sandbox: found.sandbox,
+        repaired: matches!(repair, Some(Ok(()))),
+        error: repair.and_then(Result::err).map(|error| format!("{error:#}")),
+    }
+}
+
+fn cached_image(Cached { entry, names, sandboxes, environments }: Cached) -> pb::CachedImage {
+    let last_used = entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    pb::CachedImage {
+        size_bytes: entry.size(),
+        format: <&str>::from(entry.format).into(),
+        last_used_unix_seconds: last_used.try_into().unwrap_or(u32::MAX),
+        id: entry.id,
+        names,
+        sandboxes,
+        environments,
+    }
+}
+
+fn removed(result: anyhow::Result<Vec<(String, u64)>>) -> Reply<pb::RemoveImagesResponse> {
+    let removed = result.map_err(|error| {
+        let code = if error.is::<NotCached>() { Code::NotFound } else { Code::FailedPrecondition };
+        Status::new(code, printable(&format!("{error:#}")))
+    })?;
+    let removed = removed.into_iter().map(|(id, size_bytes)| pb::RemovedImage { id, size_bytes }).collect();
+    Ok(Response::new(pb::RemoveImagesResponse { removed }))
 }

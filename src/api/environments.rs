@@ -51,15 +51,16 @@ impl EnvironmentControl for Api {
             Format::Directory
         };
         let (node, progress) = (self.node.clone(), self.node.sandboxes.machine.images.begin(&source.r#ref));
+        let text = source.r#ref.clone();
         // If the client goes away, this future is dropped, and the import with it.
         let _call_off = progress.cancelled.clone().drop_guard();
-        let importing = blocking(move || node.sandboxes.machine.images.import(&reference, format, &progress));
+        let importing = blocking(move || node.sandboxes.import(&text, &reference, format, &progress));
         let imported = self
             .stopping
             .run_until_cancelled(importing)
             .await
             .ok_or_else(|| Status::unavailable("the agent is shutting down"))?;
-        let image = imported.map_err(|error| {
+        let (image, _hold) = imported.map_err(|error| {
             Status::failed_precondition(format!("{about}: {}", printable(&format!("{error:#}"))))
         })?;
 

@@ -1,8 +1,9 @@
-//! The gRPC services on the local socket.
+//! The gRPC services on the local socket, and the monitoring port.
 
 mod agent;
 mod egress_log;
 mod environments;
+mod monitoring;
 mod output;
 mod runs;
 mod socket;
@@ -84,7 +85,9 @@ impl From<CreateError> for Status {
             CreateError::Invalid(_) => Self::invalid_argument(message),
             CreateError::Refused(Refusal::Capability { .. }) => Self::failed_precondition(message),
             CreateError::Refused(Refusal::Capacity { .. }) => Self::resource_exhausted(message),
-            CreateError::Refused(Refusal::Warming) | CreateError::Closed => Self::unavailable(message),
+            CreateError::Refused(Refusal::Warming | Refusal::Draining) | CreateError::Closed => {
+                Self::unavailable(message)
+            }
             CreateError::Host(_) => Self::internal(message),
         }
     }

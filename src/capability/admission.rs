@@ -34,8 +34,11 @@ pub struct Room {
     pub slots_used: usize,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Refusal {
+    #[error("the node is draining, and takes no new work until `holdfast resume`")]
+    Draining,
     #[error("the node is still testing itself; try again in a few seconds")]
     Warming,
     #[error("{wanted_for} needs {name}, which this node does not have: {explanation}")]

@@ -21,7 +21,8 @@ pub enum State {
 }
 
 /// The discriminants are the wire's numbers. Each reason belongs to one state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Reason {
     Available = 1,
     Disabled = 2,

@@ -16,6 +16,8 @@ use crate::{
     },
 };
 
+/// The exit code of `status` and `check`.
+pub const NO_AGENT: u8 = 3;
 /// For calls that the agent answers from memory.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 

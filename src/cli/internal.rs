@@ -1,4 +1,4 @@
-//! The roles in which the agent and its units start this binary. They are not for users.
+//! The roles in which the agent, its units and its installation start this binary. They are not for users.
 
 use std::path::PathBuf;
 
@@ -13,12 +13,15 @@ pub enum Role {
     Shim { dir: PathBuf },
     /// The socket is inherited; its path is here to tell this egressd from another agent's.
     #[command(hide = true)]
-    Egressd { socket: PathBuf, uid: u32 },
+    Egressd { socket: PathBuf, uid: Option<u32> },
     #[command(hide = true)]
     KvmProbe { device: PathBuf },
     /// Keeps a delegated cgroup alive for holdfast-cgroup.service.
     #[command(hide = true)]
     HoldCgroup,
+    /// For `make install`.
+    #[command(hide = true)]
+    WriteManPages { dir: PathBuf },
 }
 
 impl Role {
@@ -29,6 +32,7 @@ impl Role {
             Self::Shim { dir } => shim::run(dir),
             Self::Egressd { uid, .. } => egressd::run(uid),
             Self::KvmProbe { device } => super::terminal::print(&probe::kvm::verdict(&device)?),
+            Self::WriteManPages { dir } => super::manual::write_pages(&dir),
             Self::HoldCgroup => {
                 cgroup::step_into_leaf()?;
                 sd_notify::notify(&[sd_notify::NotifyState::Ready])?;

@@ -1,9 +1,13 @@
 //! The command line: one file for each command.
 
+mod check;
 mod client;
+mod drain;
 mod egress;
+mod images;
 mod internal;
 mod logs;
+mod manual;
 mod policy_flags;
 mod probe;
 mod ps;
@@ -11,6 +15,8 @@ mod run;
 mod serve;
 mod status;
 mod stop;
+mod support_bundle;
+mod teardown;
 mod terminal;
 
 use std::{io::ErrorKind, process::ExitCode};
@@ -48,6 +54,20 @@ enum Command {
     /// Explain egress: what was allowed and denied, what a policy would do, and the rules that it lacks
     #[command(subcommand)]
     Egress(egress::Command),
+    /// List the cached images, or fetch or remove some
+    Images(images::Arguments),
+    /// Compare the records with the kernel's cgroups, mounts, loop devices, links, addresses and rules
+    Check(check::Arguments),
+    /// Take no new work, and let the running sandboxes end
+    Drain(drain::Arguments),
+    /// Take work again after a drain
+    Resume,
+    /// Gather what someone needs to diagnose this node into one file, with no secrets in it
+    SupportBundle(support_bundle::Arguments),
+    /// Kill every sandbox and remove all that the agent has made in the kernel, before uninstalling
+    Teardown(teardown::Arguments),
+    /// Print the script that completes holdfast's commands in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(flatten)]
     Internal(internal::Role),
 }
@@ -83,6 +103,13 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Logs(arguments) => as_client(logs::run(arguments)),
         Command::Stop(arguments) => as_client(stop::run(arguments)),
         Command::Egress(command) => as_client(egress::run(command)),
+        Command::Images(arguments) => as_client(images::run(arguments)),
+        Command::Check(arguments) => as_client(check::run(arguments)),
+        Command::Drain(arguments) => as_client(drain::drain(arguments)),
+        Command::Resume => as_client(drain::resume()),
+        Command::SupportBundle(arguments) => as_client(support_bundle::run(arguments)),
+        Command::Teardown(arguments) => as_agent(teardown::run(arguments)),
+        Command::Completions { shell } => manual::completions(shell),
         Command::Internal(role) => role.play().map(|()| 0),
     }
 }

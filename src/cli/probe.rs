@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    host::{blocking, facts, files},
+    host::{blocking, files, layout},
     node::{self, Node},
     report::status::Status,
 };
@@ -27,15 +27,14 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
-    let mut config = Config::load(arguments.config.as_deref())?;
+    let config = Config::load(arguments.config.as_deref())?;
     node::require_root()?;
     let interrupts = Interrupts::listen()?;
     let made: Vec<PathBuf> =
         config.state_dir.ancestors().take_while(|dir| !dir.exists()).map(Path::to_owned).collect();
-    config.state_dir.push(format!("probe-{}", facts::random_id()));
-    let own = config.state_dir.clone();
+    let own = layout::probe_dir(&config.state_dir);
 
-    let result = probe(config, interrupts).await;
+    let result = probe(config.for_probe(own.clone()), interrupts).await;
     let removed = files::remove(&own);
     made.iter().for_each(|dir| drop(std::fs::remove_dir(dir)));
     let status = match result? {

@@ -10,7 +10,7 @@ use super::{
     terminal,
 };
 use crate::{
-    input::text::{clip, printable},
+    input::text::{clip, printable, without_quotations},
     wire::{
         pb::{
             capability::{CapabilityCondition, PlatformCapability, capability_key::Kind},
@@ -33,8 +33,8 @@ pub struct Arguments {
 /// Its JSON is a promise: fields are added, never changed.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
-    id: String,
+pub struct Row {
+    pub id: String,
     state: &'static str,
     exit_code: Option<i32>,
     diagnostic: Option<&'static str>,
@@ -105,21 +105,33 @@ impl From<Run> for Row {
     }
 }
 
+impl Row {
+    /// A command may hold a secret, and a message may quote a command.
+    pub fn without_command(self) -> Self {
+        Self { command: Vec::new(), message: without_quotations(&self.message), ..self }
+    }
+}
+
 pub async fn run(arguments: Arguments) -> Result<u8> {
-    let mut runs = Client::connect().await?.runs();
+    let rows = list(&Client::connect().await?, arguments.all).await?;
+    terminal::print(&if arguments.json { serde_json::to_string_pretty(&rows)? } else { table(&rows) })?;
+    Ok(0)
+}
+
+/// The newest first.
+pub async fn list(client: &Client, with_ended: bool) -> Result<Vec<Row>> {
+    let mut runs = client.runs();
     let statuses =
-        if arguments.all { Vec::new() } else { vec![RunStatus::Starting.into(), RunStatus::Running.into()] };
+        if with_ended { Vec::new() } else { vec![RunStatus::Starting.into(), RunStatus::Running.into()] };
     let (mut filter, mut rows) = (RunListFilter { statuses, ..Default::default() }, Vec::<Row>::new());
     loop {
         let page = prompt_answer(runs.list_runs(ListRunsRequest { filter: Some(filter.clone()) })).await?;
         rows.extend(page.runs.into_iter().map(Row::from));
         if page.next_cursor.is_empty() {
-            break;
+            return Ok(rows);
         }
         filter.cursor = page.next_cursor;
     }
-    terminal::print(&if arguments.json { serde_json::to_string_pretty(&rows)? } else { table(&rows) })?;
-    Ok(0)
 }
 
 fn table(rows: &[Row]) -> String {

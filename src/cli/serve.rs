@@ -1,6 +1,6 @@
 //! `holdfast serve`.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use sd_notify::NotifyState;
@@ -12,10 +12,9 @@ use crate::{
     config::{self, Config},
     host::blocking,
     node::{self, Node},
-    report::control_plane::Link,
+    report::{control_plane::Link, log, systemd},
+    upkeep,
 };
-
-const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,20 +32,23 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         Socket::check_free(&config.socket)?;
     }
     let mut interrupts = Interrupts::listen()?;
-    let log = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(terminal::wants_colour(&std::io::stderr()));
-    log.with_max_level(config.log_level).with_target(false).log_internal_errors(false).init();
-
+    log::start(config.log_level, terminal::wants_colour(&std::io::stderr()));
     config::misspelt_variables().iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let node = blocking(move || Node::start(config)).await?;
     let api = Api { node: node.clone(), link: link.clone(), stopping: CancellationToken::new() };
     let served = async {
         let socket = Socket::bind(&node.config.socket)?;
-        tracing::info!(node = node.config.node_id, socket = ?node.config.socket, "holdfast {} is testing this machine", env!("CARGO_PKG_VERSION"));
+        let (id, version) = (&node.config.node_id, env!("CARGO_PKG_VERSION"));
+        tracing::info!(
+            node = id,
+            version,
+            "holdfast {version} is testing {id}, and listens on {}",
+            node.config.socket.display()
+        );
+        node.config.metrics.map(|address| tokio::spawn(api.clone().serve_monitoring(address)));
         link.map(|link| tokio::spawn(link.run(node.clone())));
-        tokio::spawn(announce_and_sweep(node.clone()));
+        tokio::spawn(once_ready(node.clone()));
         tokio::select! {
             served = api.clone().serve(&socket) => served,
             _ = interrupts.next() => Ok(()),
@@ -63,12 +65,13 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     served.map(|()| 0)
 }
 
-async fn announce_and_sweep(node: Arc<Node>) {
+async fn once_ready(node: Arc<Node>) {
     let took = node.ready().await;
     let snapshot = node.book.snapshot();
     let failed = snapshot.observations.iter().filter(|one| !one.is_available() && one.cause.is_none());
     for observation in failed.filter(|one| one.reason != crate::capability::Reason::Disabled) {
-        tracing::warn!(capability = %observation.key, "{}", observation.explanation());
+        let (capability, reason) = (observation.key.to_string(), <&str>::from(observation.reason));
+        tracing::warn!(capability, reason, "{capability} is {reason}: {}", observation.explanation());
     }
     let available = snapshot.observations.iter().filter(|one| one.is_available()).count();
     tracing::info!(
@@ -76,12 +79,6 @@ async fn announce_and_sweep(node: Arc<Node>) {
         took.as_secs_f64(),
         snapshot.observations.len()
     );
-    sd_notify::notify(&[NotifyState::Ready]).ok();
-    loop {
-        let sandboxes = node.sandboxes.clone();
-        blocking(move || sandboxes.sweep())
-            .await
-            .unwrap_or_else(|error| tracing::error!("cannot forget old sandboxes: {error:#}"));
-        tokio::time::sleep(SWEEP_INTERVAL).await;
-    }
+    upkeep::start(&node);
+    systemd::keep_informed(node).await;
 }

@@ -12,7 +12,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 pub use keys::misspelt_variables;
-pub use values::Endpoint;
+pub use values::{Endpoint, canonical_registry, duration};
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
@@ -23,6 +23,7 @@ use crate::{
 };
 
 pub const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/holdfast";
 pub const DEFAULT_SOCKET: &str = "/run/holdfast/agent.sock";
 
 /// Below this, gVisor itself takes most of the limit.
@@ -51,6 +52,7 @@ pub struct Config {
     pub retention: Retention,
     pub images: Images,
     pub network: Network,
+    pub metrics: Option<SocketAddr>,
     pub control_plane: ControlPlane,
 }
 
@@ -91,6 +93,19 @@ pub struct Images {
     pub max_unpacked_size: u64,
     pub max_entries: u64,
     pub insecure_registries: Vec<String>,
+    pub mirrors: BTreeMap<String, Vec<String>>,
+    pub auth_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub certs_dir: PathBuf,
+    pub idle_timeout: Duration,
+    pub pull_timeout: Duration,
+    keep_free: Option<u64>,
+}
+
+impl Images {
+    pub fn keep_free(&self, disk_bytes: u64) -> u64 {
+        self.keep_free.unwrap_or((10 * GIB).min(disk_bytes / 10))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -107,6 +122,7 @@ pub struct Network {
     pub max_buffered: u64,
     pub idle_timeout: Duration,
     pub egressd_uid: u32,
+    pub egressd_socket: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -144,7 +160,7 @@ impl Config {
         let required = Platform::ALL.into_iter().filter(|platform| *platform != Platform::NetworkBpfnet);
         Ok(Self {
             node_id: String::new(),
-            state_dir: "/var/lib/holdfast".into(),
+            state_dir: DEFAULT_STATE_DIR.into(),
             socket: DEFAULT_SOCKET.into(),
             runsc: "runsc".into(),
             runsc_platform: None,
@@ -167,6 +183,13 @@ impl Config {
                 max_unpacked_size: 32 * GIB,
                 max_entries: 4_000_000,
                 insecure_registries: Vec::new(),
+                mirrors: BTreeMap::new(),
+                auth_file: None,
+                ca_file: None,
+                certs_dir: "/etc/docker/certs.d".into(),
+                idle_timeout: Duration::from_secs(60),
+                pull_timeout: Duration::from_secs(3600),
+                keep_free: None,
             },
             network: Network {
                 sandbox_cidr: Ipv4Net::new_assert(Ipv4Addr::new(10, 231, 0, 0), 22),
@@ -181,16 +204,15 @@ impl Config {
                 max_buffered: 16 * MIB,
                 idle_timeout: Duration::from_secs(3600),
                 egressd_uid: 60_900,
+                egressd_socket: None,
             },
+            metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
             control_plane: ControlPlane::default(),
         })
     }
 
     /// Rules that span keys. An error names the key to blame.
     fn check(&self) -> Result<(), (&'static str, String)> {
-        if self.network.idle_timeout < Duration::from_secs(1) {
-            return Err(("network.idle_timeout", "it must be at least 1s".into()));
-        }
         let Network { sandbox_cidr, internal_cidr, .. } = &self.network;
         if sandbox_cidr.contains(internal_cidr) || internal_cidr.contains(sandbox_cidr) {
             return Err((
@@ -226,6 +248,11 @@ impl Config {
             return Err(("control_plane.endpoint", cause));
         }
         Ok(())
+    }
+
+    /// For a probe in `state_dir`, which must share nothing with a live agent.
+    pub fn for_probe(&self, state_dir: PathBuf) -> Self {
+        Self { state_dir, network: Network { egressd_socket: None, ..self.network.clone() }, ..self.clone() }
     }
 
     pub fn all_extensions(&self) -> impl Iterator<Item = &Extension> {
@@ -308,6 +335,25 @@ pub mod tests {
             let error = parse(text).unwrap_err();
             assert!(error.starts_with(start), "{error}");
         }
+    }
+
+    #[test]
+    fn the_sample_file_has_every_key_and_the_true_defaults() {
+        let sample = include_str!("../../packaging/config.toml");
+        let enable = |text: &str| {
+            let lines = text
+                .lines()
+                .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+            lines.map(|line| format!("{line}\n")).collect::<String>()
+        };
+        let defaults = sample
+            .split("\n\n")
+            .map(|part| if part.contains("For example") { format!("{part}\n") } else { enable(part) });
+        assert_eq!(parse(&defaults.collect::<String>()), parse(""));
+        assert_eq!(parse(sample), parse(""));
+        let all = Node::parse("sample", &enable(sample)).unwrap();
+        let given = keys::apply(&mut Config::defaults().unwrap(), Some(&all), |_| None).unwrap();
+        assert_eq!(given.len(), keys::KEYS.len());
     }
 
     #[test]

@@ -109,6 +109,52 @@ pub fn duration(text: &str) -> Parsed<Duration> {
     })
 }
 
+pub fn time_limit(text: &str) -> Parsed<Duration> {
+    Some(duration(text)?).filter(|time| time.as_secs() >= 1).ok_or_else(|| "it must be at least 1s".into())
+}
+
+/// A port, an address of this machine's loopback with one, or `off`.
+pub fn loopback_port(text: &str) -> Parsed<Option<SocketAddr>> {
+    if text.is_empty() || flag(text) == Ok(false) {
+        return Ok(None);
+    }
+    let lower = text.to_lowercase();
+    let port = lower.strip_prefix("localhost:").unwrap_or(&lower).parse().ok();
+    let address = port.map(|port| SocketAddr::from(([127, 0, 0, 1], port))).or(text.parse().ok());
+    match address.filter(|address| address.ip().is_loopback() && address.port() != 0) {
+        None => {
+            Err(format!("{} must be a port, a loopback address such as 127.0.0.1:9477, or off", quoted(text)))
+        }
+        address => Ok(address),
+    }
+}
+
+/// Docker Hub has several names.
+pub fn canonical_registry(host: &str) -> String {
+    match host.to_lowercase().as_str() {
+        "index.docker.io" | "registry-1.docker.io" | "registry.hub.docker.com" => "docker.io".into(),
+        other => other.into(),
+    }
+}
+
+pub fn mirrors(registry: &str, list: &str) -> Parsed<(String, Vec<String>)> {
+    let mirror = |text: &str| {
+        let lower = text.trim_end_matches('/').to_lowercase();
+        if lower.starts_with("http://") {
+            return Err(
+                "write a plain-HTTP mirror with no scheme, and list it in images.insecure_registries".into(),
+            );
+        }
+        let place = lower.strip_prefix("https://").unwrap_or(&lower);
+        match place.split('/').all(|part| word(part).is_ok() && !part.starts_with('.')) {
+            true => Ok(place.to_owned()),
+            false => Err(format!("{} must be of the form HOST[:PORT][/PREFIX]", quoted(text))),
+        }
+    };
+    let mirrors = list.split([' ', '\t', ',']).filter(|text| !text.is_empty()).map(mirror);
+    Ok((canonical_registry(&word(registry)?), mirrors.collect::<Parsed<_>>()?))
+}
+
 pub fn log_level(text: &str) -> Parsed<tracing::Level> {
     text.parse().map_err(|_| format!("{} must be error, warn, info, debug or trace", quoted(text)))
 }

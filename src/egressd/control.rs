@@ -29,6 +29,10 @@ pub struct Settings {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub enum Request {
+    /// The first request to an egressd that systemd has started, and the only one that it takes as root.
+    Become {
+        uid: u32,
+    },
     Ping,
     Configure(Settings),
     /// Comes with five sockets: DNS over UDP, DNS over TCP, HTTP, TLS and the packet log.

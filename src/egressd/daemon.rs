@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::net::{RecvFlags, sockopt};
 use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
@@ -55,9 +55,10 @@ struct Daemon {
 }
 
 /// Serves until it is killed. Standard input is the listening control socket.
-pub fn run(uid: u32) -> Result<()> {
+/// With no `uid`, it waits for the agent to name one.
+pub fn run(uid: Option<u32>) -> Result<()> {
     process::limit_file_size(log::MAX_FILE_BYTES)?;
-    process::drop_privileges(uid)?;
+    let uid = uid.map_or_else(await_uid, |uid| process::drop_privileges(uid).map(|()| uid))?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(4);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let _entered = runtime.enter();
@@ -73,9 +74,30 @@ pub fn run(uid: u32) -> Result<()> {
     Ok(())
 }
 
+fn await_uid() -> Result<u32> {
+    let (listener, mut became) = (channel::inherited_listener()?, None);
+    loop {
+        channel::answer(&listener.accept()?.0, VERSION, |request, _| {
+            let Request::Become { uid: uid @ 1.. } = request else { bail!("it has just been started") };
+            let dropped = process::drop_privileges(uid);
+            let reply = dropped
+                .as_ref()
+                .map(|()| Standing { gateway: None, uid })
+                .map_err(|error| anyhow!("{error:#}"));
+            became = Some(dropped.map(|()| uid));
+            reply
+        })
+        .ok();
+        if let Some(became) = became {
+            return became;
+        }
+    }
+}
+
 impl Daemon {
     fn obey(self: &Arc<Self>, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
         match request {
+            Request::Become { .. } => bail!("it has its user already"),
             Request::Ping => {}
             Request::Configure(settings) => lock(&self.registry).settings = Some(Arc::new(settings)),
             Request::Listen { gateway } => {

@@ -17,6 +17,7 @@ use super::{
     log,
 };
 use crate::{
+    capability::Fault,
     config,
     host::{
         cgroup::Group,
@@ -32,6 +33,9 @@ use crate::{
 /// An egressd that takes longer than this to answer is replaced.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// systemd has to set up its confinement first, which is slow on an emulated machine.
+const START_TIME: Duration = Duration::from_secs(30);
+
 /// Room for many times the burst that the gateway allows one sandbox.
 const QUERY_QUEUE_BYTES: usize = 4 << 20;
 
@@ -45,6 +49,7 @@ pub struct Supervisor {
     told: Mutex<Option<Settings>>,
     /// When [`Self::keep_alive`] last asked, and with what result.
     last_seen: Mutex<Option<(Instant, Result<(), String>)>>,
+    outdated: Mutex<Option<i32>>,
 }
 
 impl Supervisor {
@@ -61,6 +66,7 @@ impl Supervisor {
             cgroup,
             told: Mutex::new(None),
             last_seen: Mutex::default(),
+            outdated: Mutex::default(),
         }
     }
 
@@ -92,6 +98,8 @@ impl Supervisor {
                 tracing::warn!("egressd stopped answering; starting another");
             }
             self.spawn()?;
+        } else if told.is_none() {
+            *lock(&self.outdated) = process::running_another_program(self.recognizer());
         }
 
         let settings = self.settings(&wiring);
@@ -146,6 +154,21 @@ impl Supervisor {
 
     fn spawn(&self) -> Result<()> {
         self.stop()?;
+        if let Some(unit) = &self.config.egressd_socket {
+            // The link tells the next agent where this egressd is, whatever its own settings.
+            std::os::unix::fs::symlink(unit, self.socket()).context("cannot link to egressd's socket")?;
+            let started = channel::call::<Standing>(
+                unit,
+                VERSION,
+                &Request::Become { uid: self.config.egressd_uid },
+                &[],
+                START_TIME,
+            );
+            return started.map(drop).map_err(|error| {
+                let mend = "see `journalctl -u holdfast-egressd`, and then: sudo systemctl restart holdfast-egressd.socket";
+                Fault::new(format!("egressd's unit does not answer at {}: {error:#}", unit.display()), mend).into()
+            });
+        }
         let mut command = process::own_command("egressd");
         command.arg(self.socket()).arg(self.config.egressd_uid.to_string());
         command
@@ -181,12 +204,22 @@ impl Supervisor {
         }
     }
 
+    /// Tells our egressd by its command line, whether the agent or systemd has started it.
+    fn recognizer(&self) -> impl Fn(&[String]) -> bool {
+        let sockets =
+            [Some(self.socket()), self.socket().read_link().ok(), self.config.egressd_socket.clone()];
+        move |arguments| matches!(arguments, [_, role, path, ..] if role == "egressd" && sockets.contains(&Some(path.into())))
+    }
+
+    /// The process id of an egressd that an earlier agent started from another program than this one.
+    pub fn outdated(&self) -> Option<i32> {
+        *lock(&self.outdated)
+    }
+
     pub fn stop(&self) -> Result<()> {
-        let socket = self.socket();
-        process::kill_strays(
-            |arguments| matches!(arguments, [_, role, path, ..] if role == "egressd" && socket == *path),
-        )?;
-        files::remove(&socket)?;
+        process::kill_strays(self.recognizer())?;
+        *lock(&self.outdated) = None;
+        files::remove(&self.socket())?;
         files::remove(&self.log())
     }
 }

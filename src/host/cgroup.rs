@@ -169,7 +169,7 @@ pub struct MemoryEvents {
 }
 
 /// A group, by its path below the mount.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Group(PathBuf);
 
 impl Group {
@@ -179,6 +179,11 @@ impl Group {
 
     pub fn child(&self, name: &str) -> Self {
         Self(self.0.join(name))
+    }
+
+    pub fn children(&self) -> Vec<Self> {
+        let dirs = files::children(&self.path()).into_iter().filter(|path| path.is_dir());
+        dirs.filter_map(|dir| Some(Self(self.0.join(dir.file_name()?)))).collect()
     }
 
     pub fn exists(&self) -> bool {
@@ -317,9 +322,7 @@ impl Group {
                 other => return other.with_context(|| format!("cannot remove {}", self.path().display())),
             }
             self.handle().kill().ok();
-            for child in files::children(&self.path()).iter().filter(|path| path.is_dir()) {
-                Self(child.strip_prefix(MOUNT)?.into()).remove()?;
-            }
+            self.children().iter().try_for_each(Self::remove)?;
             std::thread::sleep(Duration::from_millis(10));
         }
     }

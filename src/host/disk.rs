@@ -3,7 +3,7 @@
 use std::{fs::File, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, StatVfsMountFlags, StatxFlags};
 
 use super::tool;
 
@@ -16,6 +16,8 @@ pub const BYTES_PER_INODE: u64 = 8192;
 pub struct Usage {
     pub total_bytes: u64,
     pub free_bytes: u64,
+    pub is_out_of_inodes: bool,
+    pub is_read_only: bool,
 }
 
 pub fn usage(path: &Path) -> Result<Usage> {
@@ -23,6 +25,9 @@ pub fn usage(path: &Path) -> Result<Usage> {
     Ok(Usage {
         total_bytes: found.f_blocks.saturating_mul(found.f_frsize),
         free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
+        // A filesystem with no fixed number of them reports none at all. A sandbox takes about 30.
+        is_out_of_inodes: found.f_files > 0 && found.f_favail < 64,
+        is_read_only: found.f_flag.contains(StatVfsMountFlags::RDONLY),
     })
 }
 
@@ -41,8 +46,9 @@ pub fn filesystem_type(path: &Path) -> Option<String> {
     mounts.into_iter().find(|mount| u64::try_from(mount.mnt_id) == Ok(id)).map(|mount| mount.fs_type)
 }
 
-/// Makes `image` an ext4 filesystem of `size` bytes, with `reserved` of them set aside on the disk.
-pub fn make_ext4(image: &Path, size: u64, reserved: u64) -> Result<()> {
+/// Makes `image` an ext4 filesystem of `size` bytes, all of them set aside on the disk: ext4
+/// spreads even a little data over the whole of it.
+pub fn make_ext4(image: &Path, size: u64) -> Result<()> {
     let file = File::create_new(image).with_context(|| format!("cannot create {}", image.display()))?;
     file.set_len(size).with_context(|| format!("cannot size {}", image.display()))?;
     let mut mkfs = tool::command("mkfs.ext4", "e2fsprogs")?;
@@ -51,8 +57,12 @@ pub fn make_ext4(image: &Path, size: u64, reserved: u64) -> Result<()> {
         .arg(image);
     tool::run(&mut mkfs, "", tool::QUICK)?;
     // After mkfs, which may punch holes to zero its tables.
-    rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, reserved)
-        .with_context(|| format!("cannot reserve {reserved} bytes for {}", image.display()))
+    reserve(&file, size).with_context(|| format!("cannot reserve {size} bytes for {}", image.display()))
+}
+
+/// Fills the holes in a file's first `size` bytes, and changes none of its content.
+pub fn reserve(file: &File, size: u64) -> rustix::io::Result<()> {
+    rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size)
 }
 
 pub fn make_erofs(tree: &Path, image: &Path) -> Result<()> {

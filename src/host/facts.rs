@@ -52,3 +52,7 @@ pub fn random<const N: usize>() -> [u8; N] {
 pub fn random_id() -> String {
     hex::encode(random::<6>())
 }
+
+pub fn is_random_id(name: &str) -> bool {
+    name.len() == 12 && name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}

@@ -32,6 +32,15 @@ pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     fs::rename(&draft, path).with_context(|| format!("cannot replace {}", path.display()))
 }
 
+/// Makes an empty file that a power cut will not take.
+pub fn write_durably(path: &Path) -> Result<()> {
+    let write = || {
+        fs::File::create(path)?.sync_all()?;
+        fs::File::open(path.parent().unwrap_or(path))?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
 /// Removes a file or a tree, if it is there. Links are removed and never followed.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = path

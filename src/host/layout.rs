@@ -10,10 +10,32 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use super::{files, mount};
+use super::{disk, facts, files, mount};
+use crate::{
+    capability::Fault,
+    input::quantity::{MIB, format_bytes},
+};
 
 /// Long enough for a predecessor that is on its way out.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// With less than this free, a record or an exit code may not fit.
+const FULL_BYTES: u64 = 8 * MIB;
+const PROBE_PREFIX: &str = "probe-";
+const MARKER: &str = ".holdfast";
+
+/// A state directory for `holdfast probe`, inside the real one.
+pub fn probe_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join(format!("{PROBE_PREFIX}{}", facts::random_id()))
+}
+
+/// Whether `dir` is that of a probe that was killed.
+pub fn is_abandoned_probe(dir: &Path) -> bool {
+    let id = dir.file_name().and_then(|name| name.to_str()?.strip_prefix(PROBE_PREFIX));
+    id.is_some_and(facts::is_random_id)
+        && dir.join(MARKER).exists()
+        && File::open(dir).is_ok_and(|dir| dir.try_lock().is_ok())
+}
 
 #[derive(Debug, Clone)]
 pub struct Layout {
@@ -55,13 +77,48 @@ impl Layout {
         {
             files::make_dir(&dir)?;
         }
+        layout.forget_the_last_boot().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         Ok((layout, lock))
+    }
+
+    /// What is in `network/` speaks of the kernel, such as which switches the agent has turned on.
+    fn forget_the_last_boot(&self) -> Result<()> {
+        let (file, now) = (self.network().join("boot"), facts::boot_id()?);
+        match files::read(&file) {
+            Ok(then) if then == now => return Ok(()),
+            Ok(_) => files::children(&self.network())
+                .iter()
+                .filter(|path| **path != file)
+                .try_for_each(|path| files::remove(path))?,
+            Err(_) => {}
+        }
+        files::replace(&file, now)
+    }
+
+    /// Root may still write to a disk that is full for others, but no promise can rest on that.
+    pub fn check_disk(&self) -> Result<(), Fault> {
+        let root = self.root.display();
+        let usage =
+            disk::usage(&self.root).map_err(|error| Fault::from_error(&error, "put state_dir back"))?;
+        if usage.is_read_only {
+            let mend = "look for disk errors in `sudo dmesg`, and then mount it read-write again";
+            return Err(Fault::new(format!("{root} is read-only"), mend));
+        }
+        let seen = match usage.free_bytes {
+            _ if usage.is_out_of_inodes => format!("the disk of {root} is full: it has run out of inodes"),
+            free @ ..FULL_BYTES => format!("the disk of {root} is full, with {} free", format_bytes(free)),
+            _ => return Ok(()),
+        };
+        Err(Fault::new(
+            seen,
+            "free some space on it; `holdfast images prune` removes the images that nothing uses",
+        ))
     }
 
     /// The agent deletes what it does not recognize in its own subdirectories, so it must be
     /// sure that they are its own.
     fn refuse_a_foreign_directory(&self) -> Result<()> {
-        let marker = self.root.join(".holdfast");
+        let marker = self.root.join(MARKER);
         if marker.exists() {
             return Ok(());
         }
@@ -90,8 +147,17 @@ impl Layout {
         self.root.join("sandboxes")
     }
 
+    pub fn sandbox(&self, id: &str) -> PathBuf {
+        self.sandboxes().join(id)
+    }
+
+    /// The node is draining while this file exists.
+    pub fn drain_marker(&self) -> PathBuf {
+        self.root.join("draining")
+    }
+
     pub fn egress_log(&self, sandbox: &str) -> PathBuf {
-        self.sandboxes().join(sandbox).join("egress")
+        self.sandbox(sandbox).join("egress")
     }
 
     pub fn images(&self) -> PathBuf {

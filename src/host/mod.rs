@@ -15,6 +15,7 @@ pub mod layout;
 pub mod mount;
 pub mod network;
 pub mod process;
+pub mod proxy;
 mod sys;
 pub mod tool;
 

@@ -1,9 +1,13 @@
 //! Overlays, and filesystems in files.
 
 use std::{
+    ffi::OsString,
     fs::File,
-    os::fd::{AsFd, OwnedFd},
-    path::Path,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStringExt,
+    },
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
@@ -67,7 +71,7 @@ impl Overlay {
         Ok(Self(mounted().context("the kernel refuses to mount an overlay")?))
     }
 
-    pub fn root(&self) -> std::path::PathBuf {
+    pub fn root(&self) -> PathBuf {
         files::path_of(&self.0)
     }
 
@@ -151,7 +155,50 @@ pub fn is_mounted(target: &Path) -> bool {
 }
 
 /// Unlike [`is_mounted`], this also sees mounts that another has covered.
-pub fn is_any_below(dir: &Path) -> bool {
-    let mounts = procfs::process::Process::myself().and_then(|process| process.mountinfo());
-    mounts.is_ok_and(|mounts| mounts.iter().any(|mount| mount.mount_point.starts_with(dir)))
+pub fn points_below(dir: &Path) -> Result<Vec<PathBuf>> {
+    let table = std::fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
+    let points =
+        table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
+    Ok(points.map(unescape).filter(|point| point.starts_with(dir)).collect())
+}
+
+/// The kernel writes a space, a tab, a newline and a backslash as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut pieces = field.split(|byte| *byte == b'\\');
+    let mut bytes = pieces.next().unwrap_or_default().to_vec();
+    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
+        bytes.extend(str::from_utf8(digits).ok().and_then(|digits| u8::from_str_radix(digits, 8).ok()));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// Each loop device that is in use, with the file behind it, deleted or not.
+pub fn loop_devices() -> Vec<(PathBuf, PathBuf)> {
+    let describe = |block: PathBuf| {
+        let file = files::read(&block.join("loop/backing_file")).ok()?;
+        let file = file.trim_end_matches('\n').trim_end_matches(" (deleted)");
+        Some((Path::new("/dev").join(block.file_name()?), file.into()))
+    };
+    files::children("/sys/block".as_ref()).into_iter().filter_map(describe).collect()
+}
+
+/// The devices that `file` is behind go once their last user has.
+pub fn free_loop_devices(file: &Path) -> Result<()> {
+    for (path, _) in loop_devices().into_iter().filter(|(_, behind)| behind == file) {
+        // While it is open, it cannot be freed and given to someone else.
+        let Ok(device) = File::open(&path) else { continue };
+        if loop_devices().contains(&(path.clone(), file.into())) {
+            sys::clear_loop_device(&device).with_context(|| format!("cannot detach {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mount_point_may_hold_spaces_and_backslashes() {
+        assert_eq!(super::unescape(br"/a\040b\134040"), std::path::Path::new(r"/a b\040"));
+    }
 }

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::{fs::MetadataExt, process::CommandExt},
     },
     path::Path,
     process::Command,
@@ -114,6 +114,27 @@ pub fn descendants(pid: i32) -> Vec<i32> {
         next += 1;
     }
     found
+}
+
+pub fn command_lines() -> Result<impl Iterator<Item = Vec<String>>> {
+    Ok(all_processes()
+        .context("cannot list processes")?
+        .flatten()
+        .filter_map(|process| process.cmdline().ok()))
+}
+
+/// One whose command line `is_ours`, and whose program is not the file that this process runs.
+pub fn running_another_program(is_ours: impl Fn(&[String]) -> bool) -> Option<i32> {
+    let program =
+        |pid: &str| std::fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
+    let mut ours = all_processes()
+        .ok()?
+        .flatten()
+        .filter(|process| process.cmdline().is_ok_and(|words| is_ours(&words)));
+    ours.find(|process| {
+        program(&process.pid.to_string()).is_some_and(|theirs| Some(theirs) != program("self"))
+    })
+    .map(|process| process.pid)
 }
 
 /// Kills the processes whose command line `is_ours`, and waits for them. For processes whose

@@ -25,11 +25,17 @@ struct LoopConfig {
 const _: () = assert!(size_of::<LoopConfig>() == 304 && std::mem::offset_of!(LoopConfig, flags) == 60);
 
 nix::ioctl_none_bad!(loop_ctl_get_free, 0x4C82);
+nix::ioctl_none_bad!(loop_clear, 0x4C01);
 nix::ioctl_write_ptr_bad!(loop_configure, 0x4C0A, LoopConfig);
 
 pub fn free_loop_device(control: &File) -> Result<i32, Errno> {
     // SAFETY: this request takes no argument, so the kernel touches none of our memory.
     unsafe { loop_ctl_get_free(control.as_raw_fd()) }
+}
+
+pub fn clear_loop_device(device: &File) -> Result<(), Errno> {
+    // SAFETY: this request takes no argument, so the kernel touches none of our memory.
+    unsafe { loop_clear(device.as_raw_fd()) }.map(drop)
 }
 
 /// Binds `backing` to a loop device, which frees itself when its last user goes.
@@ -60,6 +66,18 @@ pub fn detach_child(command: &mut Command, cgroup_procs: Option<File>) {
     };
     // SAFETY: another thread may have held the allocator's lock at the fork. The closure makes
     // two bare system calls and neither allocates nor locks.
+    unsafe { command.pre_exec(between_fork_and_exec) };
+}
+
+/// Makes the kernel kill the child when the thread that spawns it ends.
+pub fn tie_child(command: &mut Command) {
+    let parent = rustix::process::getpid();
+    let between_fork_and_exec = move || -> io::Result<()> {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        // No signal comes for a parent that died before that call.
+        if rustix::process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
+    };
+    // SAFETY: as for `detach_child`: two bare system calls, and an error that is a plain number.
     unsafe { command.pre_exec(between_fork_and_exec) };
 }
 

@@ -58,6 +58,8 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<(E
     stdin.rewind()?;
     // Its own group keeps a Ctrl-C meant for the agent from cutting it off half done.
     command.stdin(stdin).stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0);
+    // A dead agent's nft or mkfs must not change things behind the back of the next one.
+    super::sys::tie_child(command);
     let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
     let pid = Pid::from_child(&child);
     if !Watch::open(pid)?.wait(limit) {

@@ -10,14 +10,18 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
+    allowance::Allowance,
+    headers::Metered,
     layer::{decompress, is_compressed},
     source::{Source, Stream, open_regular},
-    unpack::{Metered, confine},
+    unpack::confine,
 };
 use crate::input::text::quoted;
 
 /// An archive of one image has a few members for each layer.
 const MAX_MEMBERS: usize = 20_000;
+
+const PIECE_BYTES: u64 = 4 << 20;
 
 enum Member {
     Data {
@@ -34,18 +38,21 @@ pub struct Archive {
 }
 
 impl Archive {
-    /// An archive that is compressed as a whole is first expanded, to at most `max_bytes`.
-    pub fn open(path: &Path, scratch: &Path, max_bytes: u64) -> Result<Self> {
+    /// An archive that is compressed as a whole is first expanded, within `allowance`.
+    pub fn open(path: &Path, scratch: &Path, mut allowance: Allowance<'_>) -> Result<Self> {
         let mut file = open_regular(path)?;
         let mut reader = BufReader::new(&file);
         if is_compressed(&mut reader)? {
             let mut expanded = tempfile::tempfile_in(scratch)?;
-            let size = io::copy(&mut decompress(reader)?.take(max_bytes), &mut expanded)
-                .context("cannot decompress it")?;
-            ensure!(
-                size < max_bytes,
-                "it expands to more than images.max_unpacked_size or the free disk space allows"
-            );
+            let mut content = decompress(reader)?;
+            loop {
+                let piece = io::copy(&mut content.by_ref().take(PIECE_BYTES), &mut expanded);
+                match piece.context("cannot decompress it")? {
+                    0 => break,
+                    bytes => allowance.charge(bytes)?,
+                }
+            }
+            drop(content);
             file = expanded;
         }
         file.rewind()?;
@@ -60,7 +67,7 @@ fn index(file: &File) -> Result<HashMap<PathBuf, Member>> {
     let mut members = HashMap::new();
     for entry in archive.entries_with_seek()? {
         let entry = entry?;
-        meter.allow_header();
+        meter.expect_header();
         let path = confine(&entry.path()?);
         let member = match entry.link_name()? {
             Some(target) if entry.header().entry_type().is_symlink() => {

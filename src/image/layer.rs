@@ -18,7 +18,12 @@ const MAX_PADDING_BYTES: u64 = 16 << 20;
 const GZIP: &[u8] = &[0x1f, 0x8b];
 const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 
-pub fn apply(source: &dyn Source, layer: &Layer, unpacker: &mut Unpacker, progress: &Progress) -> Result<()> {
+pub fn apply(
+    source: &dyn Source,
+    layer: &Layer,
+    unpacker: &mut Unpacker<'_>,
+    progress: &Progress,
+) -> Result<()> {
     let (stream, digest) = match &layer.location {
         Location::Blob(digest) => (source.blob(digest)?, Some(digest)),
         Location::File(path) => (source.file(path)?, None),
@@ -27,7 +32,7 @@ pub fn apply(source: &dyn Source, layer: &Layer, unpacker: &mut Unpacker, progre
     let mut stored =
         Checked::new(progress.track(stream).take(layer.size.unwrap_or(u64::MAX).saturating_add(1)), digest);
     let unpacked = unpack(&mut stored, layer, unpacker);
-    if unpacked.as_ref().is_err_and(|error| error.is::<super::unpack::OverLimit>()) {
+    if unpacked.as_ref().is_err_and(|error| error.is::<super::allowance::OverLimit>()) {
         return unpacked;
     }
     // Damage usually upsets the decompressor first, but the digest is the better explanation.
@@ -35,7 +40,7 @@ pub fn apply(source: &dyn Source, layer: &Layer, unpacker: &mut Unpacker, progre
     stored.compare().and(unpacked)
 }
 
-fn unpack(stored: impl Read, layer: &Layer, unpacker: &mut Unpacker) -> Result<()> {
+fn unpack(stored: impl Read, layer: &Layer, unpacker: &mut Unpacker<'_>) -> Result<()> {
     let tar = decompress(BufReader::with_capacity(BUFFER_BYTES, stored))?;
     let mut content = Checked::new(tar, Some(&layer.content));
     unpacker.apply(&mut content)?;

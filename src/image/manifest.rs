@@ -1,13 +1,12 @@
 //! From an index or a manifest to the layers to apply.
 
-use std::io::Read;
+use std::{collections::BTreeMap, io::Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageIndex, ImageManifest, Os};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
-    Defaults,
+    configuration::{Configuration, Defaults, Platform},
     digest::{Checked, Digest},
     source::{Source, Stream},
 };
@@ -15,9 +14,33 @@ use crate::{host::tool::one_line, input::text::quoted};
 
 const MAX_LAYERS: usize = 256;
 /// What registries accept as a manifest; configurations are smaller still.
-const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_INDEX_DEPTH: usize = 4;
 const TAG_ANNOTATIONS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Descriptor {
+    #[serde(default)]
+    media_type: String,
+    digest: String,
+    size: Option<u64>,
+    platform: Option<Platform>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    manifests: Vec<Descriptor>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Manifest {
+    schema_version: Option<u32>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
 
 pub struct Plan {
     pub id: String,
@@ -51,10 +74,6 @@ fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
         .map_err(|error| anyhow!("{what} is not valid: {}", one_line(&error.to_string())))
 }
 
-fn digest_of(descriptor: &Descriptor) -> Result<Digest> {
-    Digest::parse(descriptor.digest().as_ref())
-}
-
 /// Whether `name`, as an archive records it, is what the user meant by `tag`.
 fn is_tagged(name: &str, tag: &str) -> bool {
     name == tag || name.strip_suffix(tag).is_some_and(|rest| rest.ends_with([':', '/']))
@@ -80,11 +99,11 @@ fn choose<'a, T>(
 
 pub fn from_layout(source: &dyn Source, tag: Option<&str>) -> Result<Plan> {
     let index = source.file("index.json").context("it is not an OCI image layout")?;
-    let index: ImageIndex = parse(&read_document(index, None).context("index.json")?, "index.json")?;
-    let chosen = choose(index.manifests(), tag, |entry| {
+    let index: Index = parse(&read_document(index, None).context("index.json")?, "index.json")?;
+    let chosen = choose(&index.manifests, tag, |entry| {
         TAG_ANNOTATIONS
             .iter()
-            .filter_map(|key| entry.annotations().as_ref()?.get(*key))
+            .filter_map(|key| entry.annotations.as_ref()?.get(*key))
             .map(String::as_str)
             .collect()
     })?;
@@ -92,33 +111,33 @@ pub fn from_layout(source: &dyn Source, tag: Option<&str>) -> Result<Plan> {
 }
 
 fn for_this_machine(source: &dyn Source, entries: Vec<&Descriptor>) -> Result<Vec<u8>> {
-    let here = Arch::default();
-    let fits = |entry: &&&Descriptor| {
-        entry
-            .platform()
-            .as_ref()
-            .is_none_or(|platform| *platform.os() == Os::Linux && *platform.architecture() == here)
-    };
-    let Some(entry) = entries.iter().find(fits) else {
-        let offered = entries.iter().filter_map(|entry| entry.platform().as_ref());
+    let unsaid = Platform::default();
+    let ranked =
+        entries.iter().filter_map(|entry| Some((entry.platform.as_ref().unwrap_or(&unsaid).rank()?, entry)));
+    let Some((_, entry)) = ranked.min_by_key(|(rank, _)| *rank) else {
         let offered: Vec<String> =
-            offered.map(|platform| format!("{}/{}", platform.os(), platform.architecture())).collect();
-        bail!("it has no image for linux/{here}; it offers: {}", one_line(&offered.join(", ")));
+            entries.iter().filter_map(|entry| entry.platform.as_ref()).map(Platform::name).collect();
+        bail!("it has no image for {}; it offers: {}", Platform::here(), one_line(&offered.join(", ")));
     };
-    let digest = digest_of(entry)?;
+    let digest = Digest::parse(&entry.digest)?;
     source.manifest(&digest).and_then(|stream| read_document(stream, Some(&digest))).context("the manifest")
 }
 
 /// `bytes` is a manifest, or an index that leads to one.
 pub fn from_manifest(source: &dyn Source, mut bytes: Vec<u8>) -> Result<Plan> {
     for _ in 0..MAX_INDEX_DEPTH {
-        let Ok(index) = serde_json::from_slice::<ImageIndex>(&bytes) else { break };
-        bytes = for_this_machine(source, index.manifests().iter().collect())?;
+        let Ok(index) = serde_json::from_slice::<Index>(&bytes) else { break };
+        bytes = for_this_machine(source, index.manifests.iter().collect())?;
     }
-    let manifest: ImageManifest = parse(&bytes, "the manifest")?;
+    let manifest: Manifest = parse(&bytes, "the manifest")?;
+    ensure!(
+        manifest.schema_version != Some(1),
+        "its manifest has schema 1, which Docker has dropped too; push it again with a current tool"
+    );
+    let config = manifest.config.context("the manifest names no configuration")?;
     let mut layers = Vec::new();
-    for layer in manifest.layers() {
-        let kind = layer.media_type().to_string();
+    for layer in manifest.layers.unwrap_or_default() {
+        let kind = layer.media_type;
         let known = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
         let is_tar = [".tar", ".tar+gzip", ".tar.gzip", ".tar+zstd", ".tar.zstd"]
             .iter()
@@ -128,9 +147,9 @@ pub fn from_manifest(source: &dyn Source, mut bytes: Vec<u8>) -> Result<Plan> {
             "a layer has the unknown media type {}",
             quoted(&kind)
         );
-        layers.push((Location::Blob(digest_of(layer)?), Some(layer.size())));
+        layers.push((Location::Blob(Digest::parse(&layer.digest)?), layer.size));
     }
-    let digest = digest_of(manifest.config())?;
+    let digest = Digest::parse(&config.digest)?;
     let config = source
         .blob(&digest)
         .and_then(|stream| read_document(stream, Some(&digest)))
@@ -163,11 +182,10 @@ pub fn from_docker_archive(source: &dyn Source, tag: Option<&str>) -> Result<Pla
 
 fn plan(config_bytes: &[u8], digest: Digest, layers: Vec<(Location, Option<u64>)>) -> Result<Plan> {
     ensure!(layers.len() <= MAX_LAYERS, "it has {} layers, and the limit is {MAX_LAYERS}", layers.len());
-    let config: ImageConfiguration = parse(config_bytes, "the configuration")?;
-    let (theirs, ours) =
-        (format!("{}/{}", config.os(), config.architecture()), format!("linux/{}", Arch::default()));
+    let mut config: Configuration = parse(config_bytes, "the configuration")?;
+    let (theirs, ours) = (config.platform.name(), Platform::here());
     ensure!(theirs == ours, "it is built for {}, and this machine is {ours}", quoted(&theirs));
-    let contents = config.rootfs().diff_ids();
+    let contents = config.rootfs.diff_ids.take().unwrap_or_default();
     ensure!(
         contents.len() == layers.len(),
         "its manifest lists {} layers and its configuration {}",
@@ -177,20 +195,11 @@ fn plan(config_bytes: &[u8], digest: Digest, layers: Vec<(Location, Option<u64>)
 
     let layers = layers.into_iter().zip(contents);
     let layers = layers
-        .map(|((location, size), content)| Ok(Layer { location, size, content: Digest::parse(content)? }));
-    let run = config.config().clone().unwrap_or_default();
-    let env = run.env().iter().flatten().filter_map(|pair| pair.split_once('='));
-    let defaults = Defaults {
-        entrypoint: run.entrypoint().clone().unwrap_or_default(),
-        cmd: run.cmd().clone().unwrap_or_default(),
-        env: env.map(|(name, value)| (name.into(), value.into())).collect(),
-        cwd: run.working_dir().clone().unwrap_or_default(),
-        user: run.user().clone().unwrap_or_default(),
-    };
+        .map(|((location, size), content)| Ok(Layer { location, size, content: Digest::parse(&content)? }));
     Ok(Plan {
         id: Digest::of(config_bytes).hex,
         digest: digest.to_string(),
-        defaults,
+        defaults: config.into_defaults(),
         layers: layers.collect::<Result<_>>()?,
     })
 }

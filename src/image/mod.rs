@@ -3,54 +3,58 @@
 //! The cache is keyed by the digest of the image's configuration, which lists the digest of every
 //! layer's content. An entry is built aside and renamed into place, so it is whole or absent.
 
+mod allowance;
 mod archive;
+mod attributes;
+mod cache;
+mod configuration;
 mod digest;
+mod headers;
 mod layer;
 mod manifest;
+pub mod names;
 mod progress;
 mod reference;
 mod registry;
+mod remote;
 mod rootfs;
 mod source;
+mod sparse;
 mod unpack;
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    fs::File,
-    path::{Path, PathBuf},
+    collections::HashMap,
+    path::Path,
     sync::{Arc, Mutex, Weak},
 };
 
+use allowance::{Allowance, HasRoom, OverLimit};
 use anyhow::{Context, Result};
+use cache::Cache;
+pub use cache::{Entry, Hold};
+pub use configuration::Defaults;
 use manifest::Plan;
+use names::Resolved;
 pub use progress::Progress;
 pub use reference::Reference;
+use registry::{Patience, Place, Registry};
 use serde::{Deserialize, Serialize};
 use source::Source;
-use unpack::{Allowance, Unpacker};
+use unpack::Unpacker;
 
 use crate::{
     config::Config,
-    host::{disk, files, layout::Layout, lock, mount},
-    store::{Document, Store},
+    host::{disk, layout::Layout, lock},
+    store::Store,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Format {
     Erofs,
     /// For a node that has not proven EROFS.
     Directory,
-}
-
-/// How the image asks to be run.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Defaults {
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    pub cwd: String,
-    pub user: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,41 +67,25 @@ pub struct Image {
     pub defaults: Defaults,
 }
 
-/// What a registry reference meant when it was last resolved.
-#[derive(Serialize, Deserialize)]
-struct Resolved {
-    reference: String,
-    image: Image,
-}
-
-impl Document for Resolved {
-    const TABLE: &'static str = "image_references";
-
-    fn id(&self) -> &str {
-        &self.reference
-    }
+/// One request for an image.
+#[derive(Clone, Copy)]
+pub struct Import<'a> {
+    pub format: Format,
+    pub progress: &'a Progress,
+    pub has_room: HasRoom<'a>,
 }
 
 pub struct Images {
+    pub cache: Cache,
     layout: Layout,
     config: Arc<Config>,
     store: Arc<Store>,
-    /// One lock per image id in use, so that two imports of an image do the work once.
-    building: Mutex<HashMap<String, Weak<Mutex<()>>>>,
     importing: Mutex<HashMap<String, Weak<Progress>>>,
-    mounting: Mutex<()>,
 }
 
 impl Images {
     pub fn new(layout: Layout, config: Arc<Config>, store: Arc<Store>) -> Self {
-        Self {
-            layout,
-            config,
-            store,
-            building: Mutex::default(),
-            importing: Mutex::default(),
-            mounting: Mutex::default(),
-        }
+        Self { cache: Cache::new(layout.clone()), layout, config, store, importing: Mutex::default() }
     }
 
     /// A progress record that others can find by `reference` for as long as it is held.
@@ -112,80 +100,96 @@ impl Images {
         lock(&self.importing).get(reference)?.upgrade()
     }
 
-    pub fn import(&self, reference: &Reference, format: Format, progress: &Progress) -> Result<Image> {
-        progress.step("reading the manifest", 0);
-        let from_layout = |source: &dyn Source, tag| {
-            self.assemble(source, &manifest::from_layout(source, tag)?, format, progress)
-        };
-        let open =
-            |file: &Path| archive::Archive::open(file, &self.layout.scratch(), self.allowance()?.bytes);
-        match reference {
-            Reference::Registry(name) => self.pull(name, format, progress),
+    /// `text` is what `reference` was parsed from.
+    pub fn import(&self, text: &str, reference: &Reference, import: Import<'_>) -> Result<(Image, Hold)> {
+        import.progress.step("reading the manifest", 0);
+        let allowance = || Allowance::new(&self.config.images, import.has_room);
+        let from_layout =
+            |source: &dyn Source, tag| self.assemble(source, &manifest::from_layout(source, tag)?, import);
+        let open = |file: &Path| archive::Archive::open(file, &self.layout.scratch(), allowance());
+        let (image, hold) = match reference {
+            Reference::Registry(name) => self.pull(name, import),
             Reference::Layout(dir, tag) => from_layout(&source::Directory(dir.clone()), tag.as_deref()),
             Reference::OciArchive(file, tag) => from_layout(&open(file)?, tag.as_deref()),
             Reference::DockerArchive(file, tag) => {
                 let archive = open(file)?;
-                self.assemble(
-                    &archive,
-                    &manifest::from_docker_archive(&archive, tag.as_deref())?,
-                    format,
-                    progress,
-                )
+                self.assemble(&archive, &manifest::from_docker_archive(&archive, tag.as_deref())?, import)
             }
-            Reference::Rootfs(dir) => {
-                let (dir, id) = rootfs::survey(dir, &self.layout.root, self.allowance()?)?;
-                let image =
-                    Image { digest: format!("sha256:{id}"), id, format, defaults: Defaults::default() };
-                self.build(&image, |_, built| {
-                    progress.step("packing", 0);
-                    if format == Format::Erofs {
-                        disk::make_erofs(&dir, built)
-                    } else {
-                        disk::copy_tree(&dir, built)
-                    }
-                })?;
-                Ok(image)
+            Reference::Rootfs(dir) => self.pack(dir, import),
+        }?;
+        names::remember(&self.store, Reference::canonical(text), &image)?;
+        Ok((image, hold))
+    }
+
+    fn pack(&self, dir: &Path, import: Import<'_>) -> Result<(Image, Hold)> {
+        // Only an image that is not cached needs any room, and that is not known yet.
+        let (dir, id, bytes) =
+            rootfs::survey(dir, &self.layout.root, Allowance::new(&self.config.images, &|_| true))?;
+        let image = Image {
+            digest: format!("sha256:{id}"),
+            id,
+            format: import.format,
+            defaults: Defaults::default(),
+        };
+        let hold = self.cache.build(&image, |_, built| {
+            anyhow::ensure!((import.has_room)(bytes), "the disk of state_dir has no room for a copy of it");
+            import.progress.step("packing", 0);
+            match import.format {
+                Format::Erofs => disk::make_erofs(&dir, built),
+                Format::Directory => disk::copy_tree(&dir, built),
             }
-        }
+        })?;
+        Ok((image, hold))
     }
 
     /// A digest that is cached needs no registry. A tag is looked up each time, and its last
     /// meaning serves only while the registry cannot be reached.
-    fn pull(&self, name: &oci_client::Reference, format: Format, progress: &Progress) -> Result<Image> {
-        let last =
-            self.store.get::<Resolved>(&name.whole())?.map(|resolved| Image { format, ..resolved.image });
-        let last = last.filter(|image| self.path(image).exists());
-        if let Some(image) = last.as_ref().filter(|_| name.digest().is_some()) {
-            return Ok(image.clone());
+    fn pull(&self, name: &oci_spec::distribution::Reference, import: Import<'_>) -> Result<(Image, Hold)> {
+        let last = self.store.get::<Resolved>(&name.whole())?;
+        let last = last.map(|resolved| Image { format: import.format, ..resolved.image });
+        let mut last = last.and_then(|image| self.cache.hold(&image).map(|hold| (image, hold)));
+        if let Some(cached) = last.take_if(|_| name.digest().is_some()) {
+            return Ok(cached);
         }
-        let (registry, top) = match (registry::Registry::connect(name, &self.config.images), last) {
-            (Err(error), Some(image)) if error.is::<registry::Unreachable>() => {
-                tracing::warn!("using the cached {name}: {error:#}");
-                return Ok(image);
-            }
-            (connected, _) => connected?,
+        let (settings, cancelled) = (&self.config.images, &import.progress.cancelled);
+        let deadline = tokio::time::Instant::now() + settings.pull_timeout;
+        let pull_from = |place, has_fallback| {
+            let (registry, top) =
+                Registry::connect(place, name, settings, Patience { deadline, cancelled, has_fallback })?;
+            self.assemble(&registry, &manifest::from_manifest(&registry, top)?, import)
         };
-        let image = self.assemble(&registry, &manifest::from_manifest(&registry, top)?, format, progress)?;
-        self.store.put(&Resolved { reference: name.whole(), image: image.clone() })?;
-        Ok(image)
+        let mut passed_over = Vec::new();
+        for mirror in Place::mirrors(name, settings) {
+            let host = mirror.host.clone();
+            match pull_from(mirror, true) {
+                Err(error) if !error.is::<OverLimit>() && !cancelled.is_cancelled() => {
+                    tracing::warn!("the mirror {host} did not give {name}: {error:#}");
+                    passed_over.push(format!("the mirror {host}: {error:#}; "));
+                }
+                pulled => return pulled,
+            }
+        }
+        match (pull_from(Place::origin(name), last.is_some()), last) {
+            (Err(error), Some(cached)) if error.is::<registry::Unreachable>() => {
+                tracing::warn!("using the cached {name}: {error:#}");
+                Ok(cached)
+            }
+            (pulled, _) if passed_over.is_empty() => pulled,
+            (pulled, _) => pulled.context(passed_over.concat() + name.registry()),
+        }
     }
 
-    fn assemble(
-        &self,
-        source: &dyn Source,
-        plan: &Plan,
-        format: Format,
-        progress: &Progress,
-    ) -> Result<Image> {
+    fn assemble(&self, source: &dyn Source, plan: &Plan, import: Import<'_>) -> Result<(Image, Hold)> {
+        let Import { format, progress, has_room } = import;
         let image = Image {
             id: plan.id.clone(),
             format,
             digest: plan.digest.clone(),
             defaults: plan.defaults.clone(),
         };
-        self.build(&image, |work, built| {
+        let hold = self.cache.build(&image, |work, built| {
             let tree = if format == Format::Erofs { &work.join("tree") } else { built };
-            let mut unpacker = Unpacker::new(tree, self.allowance()?)?;
+            let mut unpacker = Unpacker::new(tree, Allowance::new(&self.config.images, has_room))?;
             for (number, layer) in (1..).zip(&plan.layers) {
                 let name = format!("layer {number} of {}", plan.layers.len());
                 progress.step(&name, layer.size.unwrap_or(0));
@@ -194,67 +198,6 @@ impl Images {
             progress.step("packing", 0);
             if format == Format::Erofs { disk::make_erofs(tree, built) } else { Ok(()) }
         })?;
-        Ok(image)
-    }
-
-    /// Unless the image is cached, calls `make` with a work directory and the path to build.
-    fn build(&self, image: &Image, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<()> {
-        let turn = {
-            let mut building = lock(&self.building);
-            building.retain(|_, turn| turn.strong_count() > 0);
-            let turn = building.get(&image.id).and_then(Weak::upgrade).unwrap_or_default();
-            building.insert(image.id.clone(), Arc::downgrade(&turn));
-            turn
-        };
-        let _ours = lock(&turn);
-        if self.path(image).exists() {
-            return Ok(());
-        }
-        let work = tempfile::tempdir_in(self.layout.scratch()).context("cannot make a work directory")?;
-        let built = work.path().join("built");
-        make(work.path(), &built)?;
-        // On the disk before it has its name, or a power cut could leave a cached image with holes.
-        let file = File::open(&built)?;
-        match image.format {
-            Format::Erofs => file.sync_all()?,
-            Format::Directory => rustix::fs::syncfs(&file)?,
-        }
-        std::fs::rename(&built, self.path(image)).context("cannot move the image into the cache")
-    }
-
-    fn allowance(&self) -> Result<Allowance> {
-        let disk = disk::usage(&self.layout.root)?;
-        let free = disk.free_bytes.saturating_sub(self.config.capacity.storage_reserve(disk.total_bytes));
-        // The unpacked tree and its EROFS copy exist side by side for a moment.
-        Ok(Allowance::new(&self.config.images, free / 2))
-    }
-
-    fn path(&self, image: &Image) -> PathBuf {
-        self.layout.images().join(&image.id).with_extension(if image.format == Format::Erofs {
-            "erofs"
-        } else {
-            "tree"
-        })
-    }
-
-    /// The directory that holds the image's files.
-    pub fn mount(&self, image: &Image) -> Result<PathBuf> {
-        let path = self.path(image);
-        if image.format == Format::Directory {
-            return Ok(path);
-        }
-        let (target, _once) = (path.with_extension("mnt"), lock(&self.mounting));
-        if !mount::is_mounted(&target) {
-            mount::erofs(&path, &target)?;
-        }
-        Ok(target)
-    }
-
-    /// Running sandboxes are not disturbed: an overlay holds on to its lower by itself.
-    pub fn unmount_all(&self) -> Result<()> {
-        let mounts = files::children(&self.layout.images())
-            .into_iter()
-            .filter(|path| path.extension() == Some("mnt".as_ref()));
-        mounts.into_iter().try_for_each(|path| mount::unmount(&path).and_then(|()| files::remove(&path)))
+        Ok((image, hold))
     }
 }

@@ -8,7 +8,7 @@ const LOCAL_FORMS: [&str; 4] = ["oci", "oci-archive", "docker-archive", "rootfs"
 
 #[derive(Debug, Clone)]
 pub enum Reference {
-    Registry(oci_client::Reference),
+    Registry(oci_spec::distribution::Reference),
     Layout(PathBuf, Option<String>),
     OciArchive(PathBuf, Option<String>),
     DockerArchive(PathBuf, Option<String>),
@@ -40,6 +40,15 @@ impl Reference {
         })
     }
 
+    /// The one spelling that `text` is remembered under.
+    pub fn canonical(text: &str) -> String {
+        let text = text.trim();
+        registry(text)
+            .ok()
+            .filter(|_| local_form(text).is_none())
+            .map_or_else(|| text.into(), |name| name.whole())
+    }
+
     /// Makes a relative path mean to the agent what it means to a client in `cwd`.
     pub fn anchor(text: &str, cwd: &Path) -> String {
         match local_form(text.trim()).filter(|(_, rest)| !rest.is_empty()) {
@@ -51,17 +60,13 @@ impl Reference {
     }
 }
 
-fn registry(text: &str) -> Result<oci_client::Reference, String> {
-    if let Some((_, digest)) = text.split_once('@') {
-        super::digest::Digest::parse(digest).map_err(|error| error.to_string())?;
-    }
+fn registry(text: &str) -> Result<oci_spec::distribution::Reference, String> {
     let forms =
         "write NAME[:TAG|@DIGEST], oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR";
-    match text.parse() {
-        Ok(reference) if !text.starts_with(['/', '.']) => Ok(reference),
-        Ok(_) => Err(format!("{} looks like a path; {forms}", quoted(text))),
-        Err(cause) => Err(format!("{cause}; {forms}")),
+    if text.starts_with(['/', '.']) {
+        return Err(format!("{} looks like a path; {forms}", quoted(text)));
     }
+    super::remote::parse(text).map_err(|cause| format!("{cause}; {forms}"))
 }
 
 #[cfg(test)]

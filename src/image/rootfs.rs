@@ -8,12 +8,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::unpack::Allowance;
+use super::allowance::Allowance;
 use crate::host::{files, mount};
 
-/// Checks the tree against the limits. Returns its real path, and an id that changes whenever
-/// any file in it does.
-pub fn survey(dir: &Path, state_dir: &Path, mut allowance: Allowance) -> Result<(PathBuf, String)> {
+/// Checks the tree against the limits. Returns its real path, an id that changes whenever any
+/// file in it does, and its size.
+pub fn survey(dir: &Path, state_dir: &Path, mut allowance: Allowance<'_>) -> Result<(PathBuf, String, u64)> {
     let root = dir.canonicalize()?;
     ensure!(root.is_dir(), "it is not a directory");
     ensure!(!state_dir.starts_with(&root), "it contains the agent's own state directory");
@@ -38,5 +38,5 @@ pub fn survey(dir: &Path, state_dir: &Path, mut allowance: Allowance) -> Result<
             pending.extend(children);
         }
     }
-    Ok((root, hex::encode(id.finalize())))
+    Ok((root, hex::encode(id.finalize()), allowance.bytes))
 }

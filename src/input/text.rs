@@ -29,6 +29,15 @@ pub fn quoted(text: &str) -> String {
     format!("\"{}\"", printable(&clip(text, 120)))
 }
 
+/// `line` with all from its first quotation mark to its last left out.
+pub fn without_quotations(line: &str) -> String {
+    let Some((before, rest)) = line.split_once('"') else { return line.into() };
+    format!(
+        "{before}\"…\"{}",
+        rest.rsplit_once('"').filter(|(inside, _)| !inside.ends_with('\\')).map_or("", |(_, after)| after)
+    )
+}
+
 /// The end of an error about `word`: the nearest of `known`, or all of them if none is near.
 pub fn suggest(word: &str, known: &[&str]) -> String {
     let word = clip(&word.to_lowercase(), 120);

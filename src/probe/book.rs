@@ -11,7 +11,7 @@ use crate::{
     sandbox::Machine,
 };
 
-const MAX_TRANSITIONS: usize = 32;
+pub const MAX_TRANSITIONS: usize = 32;
 
 pub struct Book {
     /// Each new observation since the node was ready, with the time since boot. Oldest first.
@@ -113,11 +113,14 @@ impl Book {
                     transitions.push_back((clock::uptime(), (*new).clone()));
                     (transitions.len() > MAX_TRANSITIONS).then(|| transitions.pop_front());
                 }
+                let (capability, reason) = (new.key.to_string(), <&str>::from(new.reason));
                 match new.reason {
                     Reason::Available | Reason::RecoveryPending => {
-                        tracing::info!(capability = %new.key, reason = ?new.reason)
+                        tracing::info!(capability, reason, "{capability} is {reason}")
                     }
-                    _ => tracing::warn!(capability = %new.key, reason = ?new.reason, "{}", new.explanation()),
+                    _ => {
+                        tracing::warn!(capability, reason, "{capability} is {reason}: {}", new.explanation())
+                    }
                 }
             }
             let is_news = !changed.is_empty() || before.ready != snapshot.ready;

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::{Context, HEALTH_INTERVAL, Provider, finding};
 use crate::{
-    capability::Platform,
+    capability::{Finding, Platform},
     host::{
         disk, facts, files,
         mount::{self, Overlay},
@@ -23,6 +23,13 @@ impl Provider for Filestore {
     fn round(&mut self, context: &Context) -> Duration {
         let layout = &context.sandboxes.machine.layout;
         let scratch = layout.scratch();
+        // Whatever a probe could still do there, no sandbox would get either.
+        if let Err(fault) = context.sandboxes.check_state_dir() {
+            for capability in [Platform::OverlayUpper, Platform::ErofsLower] {
+                context.book.observe(capability, || Finding::Disproven(fault.clone()));
+            }
+            return HEALTH_INTERVAL;
+        }
         context.book.observe(Platform::OverlayUpper, || {
             let result = overlay_upper(&scratch.join("overlay")).with_context(|| {
                 let kind =

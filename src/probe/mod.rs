@@ -17,7 +17,7 @@ mod trial;
 
 use std::{sync::Arc, time::Duration};
 
-pub use book::Book;
+pub use book::{Book, MAX_TRANSITIONS};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{

@@ -41,7 +41,10 @@ impl Provider for Health {
             } else if let Some(made_under) = context.proofs.standing(capability, &book.identity()) {
                 let finding = decide(self.test(context, capability));
                 self.sound &= matches!(finding, Finding::Proven(_));
-                book.record(capability, finding, &made_under);
+                // The proof may have been withdrawn while this ran.
+                if context.proofs.standing(capability, &book.identity()).is_some() {
+                    book.record(capability, finding, &made_under);
+                }
             }
         }
         if !self.sound {

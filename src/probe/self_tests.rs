@@ -1,12 +1,17 @@
 //! The four self-tests that need a sandbox. They run one at a time: at the start, after runsc or
-//! the state's mount has changed, and with a growing pause after a failure.
+//! the state's mount has changed, with a growing pause after a failure, and when a user's sandbox
+//! does not boot.
 
-use std::{collections::BTreeMap, sync::Mutex, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
-use super::{Context, TICK, backoff, egress, memory, storage};
+use super::{Context, TICK, backoff, egress, memory, storage, trial::CHECK_RUNSC};
 use crate::{
-    capability::{Finding, Identity, Platform},
-    host::lock,
+    capability::{Fault, Finding, Identity, Platform},
+    host::{blocking, lock},
 };
 
 /// Each test, with the capability that it cannot pass without.
@@ -16,6 +21,11 @@ const TESTS: [(Platform, Option<Platform>); 4] = [
     (Platform::DnsSelfTest, Some(Platform::NetworkBridge)),
     (Platform::StrictSelfTest, Some(Platform::NetworkBridge)),
 ];
+
+/// A user whose sandboxes cannot boot must not keep the node testing itself.
+const SUSPICION_GAP: Duration = Duration::from_secs(60);
+/// On a machine that is fast, a test that takes this long is already out of the ordinary.
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The tests that a sandbox has passed, and what on.
 #[derive(Default)]
@@ -37,7 +47,14 @@ struct Failure {
 pub async fn run(context: Context) {
     let (book, mut changes) = (&context.book, context.book.changes());
     let mut failures: BTreeMap<Platform, Failure> = BTreeMap::new();
+    let (mut slowest_pass, mut last_suspected) = (Duration::ZERO, None::<Instant>);
     while !context.stopping.is_cancelled() {
+        if last_suspected.is_none_or(|at| at.elapsed() >= SUSPICION_GAP)
+            && context.sandboxes.machine.runtime.take_suspicion()
+        {
+            look_into_suspicion(&context, LEAST_PATIENCE.max(5 * slowest_pass)).await;
+            last_suspected = Some(Instant::now());
+        }
         for (test, prerequisite) in TESTS {
             let identity = book.identity();
             match prerequisite.map(|needed| (needed, book.works(needed))) {
@@ -59,12 +76,17 @@ pub async fn run(context: Context) {
             }
 
             let in_a_row = failure.map_or(1, |failure| failure.in_a_row.saturating_add(1));
+            let Some(identity) = context.stopping.run_until_cancelled(settle_runsc(&context)).await else {
+                break;
+            };
+            let began = Instant::now();
             let finding = match test {
                 Platform::MemorySelfTest => memory::test(&context).await,
                 Platform::StorageSelfTest => storage::test(&context).await,
                 _ => egress::test_in_sandbox(&context, test).await,
             };
             if matches!(finding, Finding::Proven(_)) {
+                slowest_pass = slowest_pass.max(began.elapsed());
                 failures.remove(&test);
                 lock(&context.proofs.0).insert(test, identity.clone());
             } else {
@@ -76,5 +98,40 @@ pub async fn run(context: Context) {
             }
         }
         context.stopping.run_until_cancelled(tokio::time::timeout(TICK, changes.changed())).await;
+    }
+}
+
+/// Waits until it is known which runsc a test would run on.
+async fn settle_runsc(context: &Context) -> Identity {
+    let context = context.clone();
+    blocking(move || {
+        let machine = &context.sandboxes.machine;
+        machine.runtime.retry();
+        machine.runtime.current().ok();
+        context.book.refresh(machine);
+        context.book.identity()
+    })
+    .await
+}
+
+/// Runs the simplest test. Unless that passes in good time, every proof made with runsc is
+/// withdrawn, and has to be earned again.
+async fn look_into_suspicion(context: &Context, patience: Duration) {
+    let withdraw = |fault: &Fault| {
+        let proofs = std::mem::take(&mut *lock(&context.proofs.0));
+        for (test, identity) in proofs.iter().filter(|_| !context.stopping.is_cancelled()) {
+            context.book.record(*test, Finding::Inconclusive(fault.clone()), identity);
+        }
+    };
+    let mut test = std::pin::pin!(storage::test(context));
+    match tokio::time::timeout(patience, &mut test).await {
+        Ok(Finding::Disproven(fault) | Finding::Inconclusive(fault)) => withdraw(&fault),
+        Ok(_) => {}
+        Err(_) => {
+            let seen =
+                format!("runsc seems to hang: a test's sandbox has not finished in {} s", patience.as_secs());
+            withdraw(&Fault::new(seen, CHECK_RUNSC));
+            test.await;
+        }
     }
 }

@@ -37,7 +37,6 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
     let order = Order { spec, environment: None, namespace: String::new(), labels: Default::default() };
     let (creator, snapshot) = (manager.clone(), context.book.snapshot());
     let sandbox = blocking(move || {
-        creator.machine.runtime.retry();
         creator.machine.runtime.current().map_err(Finding::Disproven)?;
         creator.create(order, &snapshot).map_err(|error| undecided(error.to_string()))
     })

@@ -14,7 +14,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use super::summary::summary;
 use crate::{
     config::ControlPlane,
-    host::{blocking, facts, lock, tool::one_line},
+    host::{blocking, facts, lock, proxy, tool::one_line},
     node::Node,
     wire::pb::node::{ReportNodeRequest, node_control_client::NodeControlClient},
 };
@@ -109,7 +109,7 @@ impl Link {
         let client = match client {
             Some(client) => client,
             None => {
-                let connected = self.endpoint()?.connect().await;
+                let connected = self.endpoint()?.connect_with_connector(proxy::Connector).await;
                 client.insert(NodeControlClient::new(
                     connected.map_err(|error| anyhow!("cannot connect: {}", anyhow!(error).root_cause()))?,
                 ))

@@ -1,5 +1,9 @@
-//! What the node says about itself: to its control plane, and to `holdfast status`.
+//! What the node says about itself: to its control plane, its monitoring, systemd and `holdfast status`.
 
 pub mod control_plane;
+pub mod log;
+pub mod metrics;
 pub mod status;
 mod summary;
+pub mod systemd;
+mod warnings;

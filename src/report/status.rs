@@ -5,12 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::control_plane::Link;
+use super::{control_plane::Link, warnings::warnings};
 use crate::{
     capability::{Observation, Snapshot, admission::Resources},
-    config,
-    host::{clock, disk},
+    host::clock,
     node::Node,
+    probe::MAX_TRANSITIONS,
     sandbox::{Phase, Record},
     wire,
 };
@@ -24,6 +24,8 @@ pub struct Status {
     pub ready: bool,
     /// Ready, with every required capability available.
     pub healthy: bool,
+    /// It admits nothing until `holdfast resume`.
+    pub draining: bool,
     pub uptime_seconds: u64,
     pub ready_after_seconds: Option<f64>,
     pub runsc: Option<Runsc>,
@@ -121,7 +123,7 @@ fn transitions(node: &Node, records: &[Arc<Record>]) -> Vec<Transition> {
     });
     let mut all: Vec<Transition> = of_the_node.chain(of_sandboxes).collect();
     all.sort_by_key(|transition| transition.age_seconds);
-    all.truncate(32);
+    all.truncate(MAX_TRANSITIONS);
     all
 }
 
@@ -132,34 +134,15 @@ impl Status {
         let records = node.sandboxes.records();
         let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
         let (starting, active) = (count(Phase::Starting), count(Phase::Active));
-        let stuck = records.iter().filter(|record| record.ending().is_some() && !record.released).count();
-        let defaults = &node.config.sandbox;
-        let warnings = [
-            (!budget.memory_capped)
-                .then(|| "sandboxes run uncapped here: one can use up the node's memory".to_owned()),
-            (budget.allocatable.memory_bytes == 0)
-                .then(|| "capacity.memory_reserve leaves no memory for sandboxes".into()),
-            (budget.free_disk_bytes == 0)
-                .then(|| "the disk of state_dir is down to capacity.storage_reserve; free some space".into()),
-            disk::filesystem_type(&machine.layout.root).filter(|kind| kind == "tmpfs").map(|_| {
-                "state_dir is on tmpfs, so sandboxes' storage takes memory that is not counted; put it on a disk".into()
-            }),
-            (defaults.default_ephemeral_storage > room.allocatable.ephemeral_storage_bytes)
-                .then(|| "sandbox.default_ephemeral_storage is more than the disk can offer, so a run must ask for less".into()),
-            (defaults.default_memory_request > room.allocatable.memory_bytes)
-                .then(|| "sandbox.default_memory_request is more than the node can offer, so a run must ask for less".into()),
-            (stuck > 0).then(|| {
-                format!("{stuck} ended sandboxes could not be cleaned up yet; the agent's log says why")
-            }),
-        ];
         Ok(Self {
             node_id: node.config.node_id.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             ready: snapshot.ready,
-            healthy: snapshot.ready && required.iter().all(|key| snapshot.has(key.clone())),
+            healthy: node.is_healthy(&snapshot),
+            draining: node.sandboxes.is_draining(),
             uptime_seconds: node.started.elapsed().as_secs(),
             ready_after_seconds: node.ready_after().map(|time| (time.as_secs_f64() * 100.0).round() / 100.0),
-            runsc: machine.runtime.current().ok().map(|runsc| Runsc {
+            runsc: machine.runtime.peek().ok().map(|runsc| Runsc {
                 path: runsc.path.display().to_string(),
                 version: runsc.version.clone(),
                 binary_digest: runsc.identity.binary_digest.clone(),
@@ -187,7 +170,7 @@ impl Status {
                     error: health.error,
                 },
             ),
-            warnings: warnings.into_iter().flatten().chain(config::misspelt_variables()).collect(),
+            warnings: warnings(node, &budget, &room, &records),
             transitions: transitions(node, &records),
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })

@@ -71,7 +71,8 @@ pub fn summary(node: &Node, instance: &str, sequence: i64) -> Result<pb::NodeSum
         collected_at: Some(snapshot.collected_at.into()),
         pools: Some(pb::PoolsSummary { runtime_slots: Some(slots) }),
         components: Some(pb::ComponentsSummary { axnoded: Some(agent) }),
-        node_state: pb::NodeState::Ready.into(),
+        node_state: if node.sandboxes.is_draining() { pb::NodeState::Draining } else { pb::NodeState::Ready }
+            .into(),
         labels: node.config.labels.clone(),
         capability_snapshot: Some(wire::capability::snapshot(&snapshot)),
         capacity: Some(quantity(budget.capacity)),

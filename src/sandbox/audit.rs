@@ -73,7 +73,9 @@ fn check(
     announce: impl Fn(Platform),
 ) -> Result<(), Doubt> {
     let storage = record.spec.storage_limit.map_or(Ok(()), |limit| {
-        Root::within(&machine.shim(&record.id).0).verify(limit).map_err(doubt(Platform::StorageLimit))
+        let root = Root::within(&machine.shim(&record.id).0);
+        root.keep_reserved(|| machine.budget().map_or(0, |budget| budget.free_disk_bytes)).ok();
+        root.verify(limit).map_err(doubt(Platform::StorageLimit))
     });
     // The catalogue has no key for CPU and pids limits, which stand and fall with the same group.
     announce(Platform::MemoryLimit);

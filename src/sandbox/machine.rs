@@ -1,11 +1,16 @@
 //! Making one sandbox on the host, and unmaking it. All of this blocks.
 
-use std::{os::unix::net::UnixStream, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    Budget, Ending, Record, bundle, output,
+    Budget, Ending, Record, archive, bundle, output,
     root::{self, Root},
     runsc::Runtime,
     shim::{self, Launch, Shim},
@@ -16,9 +21,9 @@ use crate::{
     egressd::Supervisor,
     host::{
         cgroup::{self, Group, Tree},
-        clock, files,
+        clock, facts, files,
         layout::Layout,
-        mount,
+        lock, mount,
         network::{Netns, Network, Port},
         process,
     },
@@ -39,15 +44,16 @@ pub struct Machine {
     pub network: Arc<Network>,
     pub egressd: Supervisor,
     pub cgroups: Option<Tree>,
-    helper_layer: PathBuf,
+    /// Written at the first boot, since the disk may take nothing when the agent starts.
+    helper_layer: Mutex<Option<PathBuf>>,
 }
 
 impl Machine {
     /// `ports` are those of the sandboxes that an earlier agent left.
-    pub fn new(config: Arc<Config>, layout: Layout, store: Arc<Store>, ports: Vec<Port>) -> Result<Self> {
+    pub fn new(config: Arc<Config>, layout: Layout, store: Arc<Store>, ports: Vec<Port>) -> Self {
         let cgroups = Tree::locate(config.cgroup.as_deref(), &layout.instance);
         let network = Arc::new(Network::new(&layout, config.network.clone(), ports));
-        Ok(Self {
+        Self {
             runtime: Runtime::new(config.runsc.clone(), config.runsc_platform.clone()),
             images: Images::new(layout.clone(), config.clone(), store),
             egressd: Supervisor::new(
@@ -56,12 +62,18 @@ impl Machine {
                 config.network.clone(),
                 cgroups.as_ref().map(Tree::system),
             ),
-            helper_layer: root::install_helper(&layout.helpers())?,
+            helper_layer: Mutex::default(),
             network,
             cgroups,
             layout,
             config,
-        })
+        }
+    }
+
+    fn helper_layer(&self) -> Result<PathBuf> {
+        let mut layer = lock(&self.helper_layer);
+        let installed = layer.take().map_or_else(|| root::install_helper(&self.layout.helpers()), Ok)?;
+        Ok(layer.insert(installed).clone())
     }
 
     pub fn has_controller(&self, name: &str) -> bool {
@@ -84,7 +96,7 @@ impl Machine {
     }
 
     pub(super) fn shim(&self, id: &str) -> Shim {
-        Shim(self.layout.sandboxes().join(id))
+        Shim(self.layout.sandbox(id))
     }
 
     /// Gives a port a namespace at `path`, with egressd ready for it before its link is.
@@ -103,14 +115,15 @@ impl Machine {
     pub(super) fn boot(&self, record: &Record) -> Result<(shim::Status, UnixStream)> {
         let runsc = self.runtime.current()?;
         let shim = self.shim(&record.id);
-        let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.0.join("netns"));
+        let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.netns());
         files::make_dir(dir)?;
         if let Some(group) = &record.cgroup {
             group.create()?;
             group.limit(limits(record, group))?;
         }
-        let image = record.image().map(|image| self.images.mount(image)).transpose()?;
-        let lowers: Vec<_> = [&self.helper_layer].into_iter().chain(&image).map(PathBuf::as_path).collect();
+        let image = record.image().map(|image| self.images.cache.mount(image)).transpose()?;
+        let helper = self.helper_layer()?;
+        let lowers: Vec<_> = [&helper].into_iter().chain(&image).map(PathBuf::as_path).collect();
         root.build(record, &lowers, self.network.gateway_address())?;
         record.port.as_ref().map(|port| self.connect(port, &netns)).transpose()?;
         files::write(
@@ -129,7 +142,12 @@ impl Machine {
             lease_deadline: record.is_self_test().then(|| clock::uptime() + SELF_TEST_LEASE),
         };
         shim.spawn(&launch, self.cgroups.as_ref().map(Tree::system).filter(Group::exists).as_ref())?;
-        let status = shim.await_boot()?;
+        let suspect = || {
+            if !record.is_self_test() {
+                self.runtime.suspect()
+            }
+        };
+        let status = shim.await_boot(suspect)?;
         if status.hid_sysctls {
             runsc.note_hidden_sysctls();
         }
@@ -166,13 +184,17 @@ impl Machine {
         let shim = self.shim(&record.id);
         let exit = shim
             .end(&record.id)
-            .inspect_err(|error| tracing::error!(id = record.id, "{error:#}"))
+            .inspect_err(|error| tracing::error!(sandbox = record.id, "sandbox {}: {error:#}", record.id))
             .ok()
             .flatten();
         let memory = record.cgroup.as_ref().map(Group::memory_events).unwrap_or_default();
         let failure = failure.map(|error| Fault::from_error(&error, ""));
-        let (exit_code, diagnostic, message) =
-            record.judge(exit, memory, failure.as_ref().map(|fault| fault.seen.clone()));
+        let (exit_code, diagnostic, message) = record.judge(
+            exit,
+            memory,
+            failure.as_ref().map(|fault| fault.seen.clone()),
+            facts::boot_id().ok().as_deref(),
+        );
         let mend = failure.map(|fault| fault.mend).unwrap_or_default();
         Ending {
             exit_code,
@@ -184,8 +206,9 @@ impl Machine {
     }
 
     /// What stays of a sandbox until its retention ends.
-    fn kept(&self, record: &Record) -> [PathBuf; 2] {
-        [self.shim(&record.id).output_dir(), self.layout.egress_log(&record.id)]
+    fn kept(&self, record: &Record) -> [PathBuf; 3] {
+        let shim = self.shim(&record.id);
+        [shim.output_dir(), self.layout.egress_log(&record.id), archive::spare(&shim.0)]
     }
 
     /// Removes all but what is kept. Safe to repeat, and on a sandbox that was made only in part.
@@ -193,13 +216,14 @@ impl Machine {
         let shim = self.shim(&record.id);
         shim.end(&record.id)?;
         record.cgroup.as_ref().map(Group::remove).transpose()?;
-        record.port.as_ref().map(|port| self.disconnect(port, &shim.0.join("netns"))).transpose()?;
+        record.port.as_ref().map(|port| self.disconnect(port, &shim.netns())).transpose()?;
         Root::within(&shim.0).remove()?;
         ensure!(
-            !mount::is_any_below(&shim.0),
-            "its mounts are hidden by a mount over {}",
-            self.layout.root.display()
+            mount::points_below(&shim.0)?.is_empty(),
+            "something else is mounted in {}, or over it",
+            shim.0.display()
         );
+        record.image().map(|image| self.images.cache.note_use(image));
         files::children(&shim.0)
             .iter()
             .filter(|path| !self.kept(record).contains(path))
@@ -211,7 +235,7 @@ impl Machine {
         let steps = [
             self.egressd.stop(),
             self.network.remove(),
-            self.images.unmount_all(),
+            self.images.cache.unmount_all(),
             self.cgroups.as_ref().map_or(Ok(()), Tree::remove),
             files::children(&self.layout.helpers()).iter().try_for_each(|layer| files::remove(layer)),
         ];

@@ -7,9 +7,13 @@
 //! The record is written before anything is made, and names all that will be, so cleaning up
 //! needs nothing else, whenever the agent died.
 
+mod admit;
+mod archive;
 mod audit;
 mod bundle;
 mod capacity;
+pub mod check;
+pub mod collect;
 mod machine;
 mod manager;
 pub mod output;
@@ -21,10 +25,15 @@ mod runsc;
 pub mod shim;
 mod spec;
 mod supervise;
+mod tally;
+mod teardown;
 
+pub use admit::{CreateError, Order};
+pub use archive::Archive;
 pub use capacity::Budget;
 pub use machine::Machine;
-pub use manager::{CreateError, LookupError, Manager, Order};
+pub use manager::{LookupError, Manager};
 pub use record::{Diagnostic, Ending, Environment, Phase, Record};
 pub use spec::{Amounts, Request, Spec};
 pub use supervise::Sandbox;
+pub use teardown::teardown;

@@ -37,8 +37,11 @@ impl Document for Environment {
 }
 
 /// The discriminants are the wire's numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
+)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Diagnostic {
     RuntimeStartError = 5,
     ProcessExited = 6,
@@ -86,6 +89,9 @@ pub struct Record {
     /// All that it held on the host is gone, and it is no longer charged.
     pub released: bool,
     pub version: u64,
+    /// Of the boot that it was started in.
+    #[serde(default)]
+    pub boot_id: Option<String>,
     pub created_ms: u64,
     pub updated_ms: u64,
 }
@@ -123,6 +129,7 @@ impl Record {
         exit: Option<shim::Exit>,
         memory: MemoryEvents,
         failure: Option<String>,
+        boot_id: Option<&str>,
     ) -> (Option<i32>, Option<Diagnostic>, String) {
         const KILLED: Option<i32> = Some(137);
         let code = exit.as_ref().and_then(|exit| exit.code);
@@ -150,11 +157,14 @@ impl Record {
             (_, Some(code)) => {
                 (Some(code), Some(Diagnostic::ProcessExited), format!("it exited with code {code}"))
             }
-            (None, None) => (
-                None,
-                Some(Diagnostic::ProcessExited),
-                "its end was not seen: its shim was killed, or the node rebooted".into(),
-            ),
+            (None, None) => {
+                let message = match self.boot_id.as_deref().zip(boot_id) {
+                    Some((then, now)) if then != now => "it was lost when the node rebooted",
+                    Some(_) => "its end was not seen: its shim was killed",
+                    None => "its end was not seen: its shim was killed, or the node rebooted",
+                };
+                (None, Some(Diagnostic::ProcessExited), message.into())
+            }
         }
     }
 }

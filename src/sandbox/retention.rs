@@ -1,35 +1,34 @@
 //! Which ended sandboxes to forget. Pure.
 
+use std::time::Duration;
+
 use crate::config::Retention;
 
 /// Records are held in memory, so their number is bounded as well as their output.
 const MAX_ENDED: usize = 1000;
 /// However tight the limits, a client has this long to collect a sandbox's ending.
-const GRACE_MS: u64 = 60_000;
+const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Ended {
     pub id: String,
-    pub at_ms: u64,
+    pub age: Duration,
     pub output_bytes: u64,
 }
 
 /// Those that are too old, or do not fit beside the newer ones.
-pub fn expired(mut ended: Vec<Ended>, retention: &Retention, now_ms: u64) -> Vec<String> {
-    ended.sort_by_key(|one| std::cmp::Reverse(one.at_ms));
+pub fn expired(mut ended: Vec<Ended>, retention: &Retention) -> Vec<String> {
+    ended.sort_by_key(|one| one.age);
     let mut total = 0_u64;
     let expired = ended.into_iter().enumerate().filter(|(newer, one)| {
         total = total.saturating_add(one.output_bytes);
-        let age = now_ms.saturating_sub(one.at_ms);
         let crowded_out = *newer >= MAX_ENDED || total > retention.size;
-        u128::from(age) >= retention.time.as_millis() || (crowded_out && age >= GRACE_MS)
+        one.age >= retention.time || (crowded_out && one.age >= GRACE)
     });
     expired.map(|(_, one)| one.id).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
@@ -37,10 +36,10 @@ mod tests {
         let forgotten = |seconds, size| {
             let ended = [100, 300, 200].map(|at: u64| Ended {
                 id: at.to_string(),
-                at_ms: at * 1000,
+                age: Duration::from_secs(310 - at),
                 output_bytes: 10,
             });
-            expired(ended.into(), &Retention { time: Duration::from_secs(seconds), size }, 310_000)
+            expired(ended.into(), &Retention { time: Duration::from_secs(seconds), size })
         };
         assert!(forgotten(999, 30).is_empty());
         assert_eq!(forgotten(200, 30), ["100"]);

@@ -3,12 +3,13 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     net::Ipv4Addr,
     os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Record;
@@ -29,7 +30,7 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
         .with_context(|| format!("cannot set the mode of {}", path.display()))
 }
 
-/// Writes the layer that holds the helper. Each build has its own, since running sandboxes keep theirs.
+/// The layer that holds the helper. Each build has its own, since running sandboxes keep theirs.
 pub fn install_helper(helpers: &Path) -> Result<PathBuf> {
     let layer = helpers.join(hex::encode(&Sha256::digest(HELPER)[..8]));
     let program = layer.join(guest::PATH.trim_start_matches('/'));
@@ -44,8 +45,8 @@ pub fn install_helper(helpers: &Path) -> Result<PathBuf> {
 
 pub struct Root {
     pub merged: PathBuf,
-    writable: PathBuf,
-    disk: PathBuf,
+    pub writable: PathBuf,
+    pub disk: PathBuf,
 }
 
 impl Root {
@@ -57,7 +58,7 @@ impl Root {
     pub fn build(&self, record: &Record, lowers: &[&Path], name_server: Ipv4Addr) -> Result<()> {
         match record.spec.storage_limit {
             Some(limit) => {
-                disk::make_ext4(&self.disk, limit, record.spec.charge.ephemeral_storage_bytes)?;
+                disk::make_ext4(&self.disk, limit)?;
                 mount::ext4(&self.disk, &self.writable)?;
             }
             // A read-only root still needs room for the few files below.
@@ -81,6 +82,9 @@ impl Root {
             root.make_dirs("tmp".as_ref())?.file().set_permissions(PermissionsExt::from_mode(0o1777))?;
         }
         root.make_dirs(guest::TMP_PLACEHOLDER.as_ref())?;
+        // One that cannot be made is the workload's to miss.
+        let volumes = record.image().into_iter().flat_map(|image| &image.defaults.volumes);
+        volumes.for_each(|volume| drop(root.make_dirs(volume.trim_start_matches('/').as_ref())));
 
         let (id, etc) = (&record.id, root.make_dirs("etc".as_ref())?);
         let own_address = record.port.as_ref().map_or(Ipv4Addr::LOCALHOST, |port| port.address);
@@ -107,6 +111,23 @@ impl Root {
         );
         let size = disk::usage(&self.merged)?.total_bytes;
         ensure!(size <= limit, "the root can take {size} bytes, over the limit of {limit}");
+        match fs::File::options().write(true).open(&self.disk) {
+            Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => {
+                bail!("the disk that its root is on has been remounted read-only")
+            }
+            opened => opened.map(drop).with_context(|| format!("cannot open {}", self.disk.display())),
+        }
+    }
+
+    /// fstrim gives a root's unused blocks back to the disk. This takes them again, if
+    /// `spare_bytes` says that there is room.
+    pub fn keep_reserved(&self, spare_bytes: impl FnOnce() -> u64) -> Result<()> {
+        let file = fs::File::options().write(true).open(&self.disk)?;
+        let found = file.metadata()?;
+        let lacking = found.len().saturating_sub(found.blocks() * 512);
+        if lacking > 0 && lacking <= spare_bytes() {
+            disk::reserve(&file, found.len())?;
+        }
         Ok(())
     }
 

@@ -5,9 +5,10 @@ use std::{
     io::Read,
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex,
+        Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
@@ -19,6 +20,12 @@ use crate::{
 };
 
 const INSTALL: &str = "install gVisor's runsc (`make deps` does), or set runsc to its path";
+/// Several times what an inspection takes on a healthy machine.
+const PEEK_TIME: Duration = Duration::from_secs(1);
+/// An inspection runs the binary twice, each time with a limit.
+const INSPECTION_TIME: Duration = tool::QUICK.saturating_mul(3);
+/// The self-tests that follow one another share one failed inspection.
+const RETRY_GAP: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
 pub struct Runsc {
@@ -43,45 +50,104 @@ impl Runsc {
 
 type Inspection = Result<Arc<Runsc>, Fault>;
 
+/// An inspection on a thread of its own, since a runsc that hangs must hold nothing else up.
+struct Inspecting {
+    /// Of the binary and its sidecars.
+    stamps: Vec<[u64; 5]>,
+    began: Instant,
+    result: Mutex<Option<(Inspection, Instant)>>,
+    done: Condvar,
+}
+
 /// Follows the configured binary as it is replaced. It is hashed again only when the file changes.
 pub struct Runtime {
     configured: PathBuf,
     platform: Option<String>,
-    last: Mutex<Option<([u64; 5], Inspection)>>,
+    last: Mutex<Option<Arc<Inspecting>>>,
+    is_suspect: AtomicBool,
 }
 
 impl Runtime {
     pub fn new(configured: PathBuf, platform: Option<String>) -> Self {
-        Self { configured, platform, last: Mutex::default() }
+        Self { configured, platform, last: Mutex::default(), is_suspect: AtomicBool::new(false) }
     }
 
+    /// Waits for the inspection of a new binary.
     pub fn current(&self) -> Inspection {
+        self.inspected_within(INSPECTION_TIME)
+    }
+
+    /// A binary that is slow to answer counts as unusable until it has.
+    pub fn peek(&self) -> Inspection {
+        self.inspected_within(PEEK_TIME)
+    }
+
+    fn inspected_within(&self, limit: Duration) -> Inspection {
         let missing = || Fault::new(format!("{} is not installed", self.configured.display()), INSTALL);
         let path = tool::find(&self.configured).ok_or_else(missing)?;
-        let stamp = files::stamp(&path.metadata().map_err(|_| missing())?);
+        let programs = [path.clone()].into_iter().chain(sidecars(&path));
+        let inspecting = self.inspecting(
+            &path,
+            programs.filter_map(|file| file.metadata().ok().as_ref().map(files::stamp)).collect(),
+        );
+        let left = limit.saturating_sub(inspecting.began.elapsed());
+        let waited =
+            inspecting.done.wait_timeout_while(lock(&inspecting.result), left, |result| result.is_none());
+        let result = waited.unwrap_or_else(PoisonError::into_inner).0.clone();
+        let silent = || {
+            let seen =
+                format!("{} has not answered for {} s", path.display(), inspecting.began.elapsed().as_secs());
+            Err(Fault::new(seen, "see whether `runsc --version` hangs; if so, install runsc again"))
+        };
+        result.map_or_else(silent, |(inspection, _)| inspection)
+    }
+
+    fn inspecting(&self, path: &Path, stamps: Vec<[u64; 5]>) -> Arc<Inspecting> {
         let mut last = lock(&self.last);
-        if let Some((_, inspection)) = last.as_ref().filter(|(known, _)| *known == stamp) {
-            return inspection.clone();
-        }
-        let inspection =
-            self.inspect(&path).map(Arc::new).map_err(|error| Fault::from_error(&error, INSTALL));
-        *last = Some((stamp, inspection.clone()));
-        inspection
+        last.take_if(|last| last.stamps != stamps);
+        let begin = || {
+            let inspecting = Arc::new(Inspecting {
+                stamps,
+                began: Instant::now(),
+                result: Mutex::default(),
+                done: Condvar::new(),
+            });
+            let (shared, path, platform) = (inspecting.clone(), path.to_owned(), self.platform.clone());
+            tokio::task::spawn_blocking(move || {
+                let inspection = Self::inspect(&path, platform)
+                    .map(Arc::new)
+                    .map_err(|error| Fault::from_error(&error, INSTALL));
+                *lock(&shared.result) = Some((inspection, Instant::now()));
+                shared.done.notify_all();
+            });
+            inspecting
+        };
+        last.get_or_insert_with(begin).clone()
     }
 
     /// Forgets a failed inspection, whose cause may have passed with no change to the file.
     pub fn retry(&self) {
-        lock(&self.last).take_if(|(_, inspection)| inspection.is_err());
+        lock(&self.last)
+            .take_if(|last| matches!(&*lock(&last.result), Some((Err(_), at)) if at.elapsed() >= RETRY_GAP));
+    }
+
+    /// A user's sandbox has failed to boot, or is slow to. Only a self-test can tell whose fault that is.
+    pub(super) fn suspect(&self) {
+        self.is_suspect.store(true, Ordering::Relaxed);
+    }
+
+    pub fn take_suspicion(&self) -> bool {
+        self.is_suspect.swap(false, Ordering::Relaxed)
     }
 
     /// Evidence is due even with no usable runsc; it is then the digest of nothing.
     pub fn identity(&self) -> RuntimeIdentity {
         let nothing =
             || RuntimeIdentity { binary_digest: tagged(Sha256::new()), config_digest: tagged(Sha256::new()) };
-        self.current().map_or_else(|_| nothing(), |runsc| runsc.identity.clone())
+        self.peek().map_or_else(|_| nothing(), |runsc| runsc.identity.clone())
     }
 
-    fn inspect(&self, path: &Path) -> Result<Runsc> {
+    fn inspect(path: &Path, platform: Option<String>) -> Result<Runsc> {
         let binary_digest = hash_file(path).with_context(|| format!("cannot read {}", path.display()))?;
         let ask = |argument: &str| {
             tool::capture(tool::bare_command(path).arg(argument), "", tool::QUICK).map(|(_, text)| text)
@@ -102,10 +168,15 @@ impl Runtime {
         // The agent makes the cgroup and the overlay itself, where it can check them.
         let mut flags = vec!["--ignore-cgroups".to_owned()];
         flags.extend(knows("overlay2").then(|| "--overlay2=none".to_owned()));
-        flags.extend(self.platform.as_ref().map(|platform| format!("--platform={platform}")));
+        flags.extend(platform.map(|platform| format!("--platform={platform}")));
 
         // The listing holds every default, so with our flags it is the effective configuration.
-        let config_digest = tagged(Sha256::new().chain_update(&listing).chain_update(flags.join("\n")));
+        let mut configuration = Sha256::new().chain_update(&listing).chain_update(flags.join("\n"));
+        for sidecar in sidecars(path) {
+            configuration
+                .update(hash_file(&sidecar).with_context(|| format!("cannot read {}", sidecar.display()))?);
+        }
+        let config_digest = tagged(configuration);
         let version =
             tool::one_line(version.lines().next().unwrap_or_default().trim_start_matches("runsc version"));
         let identity = RuntimeIdentity { binary_digest, config_digest };
@@ -117,6 +188,17 @@ impl Runtime {
             needs_hidden_sysctls: AtomicBool::new(false),
         })
     }
+}
+
+/// Releases since August 2026 keep the sentry itself, and other programs, in a directory beside runsc.
+fn sidecars(runsc: &Path) -> Vec<PathBuf> {
+    let mut found = runsc
+        .canonicalize()
+        .map(|real| files::children(&real.with_file_name("gvisor-bin")))
+        .unwrap_or_default();
+    found.retain(|file| file.is_file());
+    found.sort();
+    found
 }
 
 fn hash_file(path: &Path) -> std::io::Result<String> {

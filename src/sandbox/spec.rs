@@ -49,7 +49,7 @@ pub struct Spec {
     pub request: Request,
     /// Held against the node's capacity until the sandbox is cleaned up.
     pub charge: Resources,
-    /// Set exactly when the root is writable.
+    /// The size of its root, all of it reserved. Set exactly when the root is writable.
     pub storage_limit: Option<u64>,
     pub pids_limit: u32,
 }
@@ -103,6 +103,14 @@ impl Spec {
             charge,
             storage_limit,
         })
+    }
+
+    /// Beyond its request, a root gets up to half of what the disk has left. One generous limit
+    /// can then neither fill the disk nor take it all from the sandboxes that follow.
+    pub fn fit_storage(&mut self, free_bytes: u64) {
+        let request = self.charge.ephemeral_storage_bytes;
+        let most = (request + free_bytes.saturating_sub(request) / 2).max(MIN_STORAGE_LIMIT);
+        self.storage_limit = self.storage_limit.map(|limit| limit.min(most));
     }
 
     /// The capabilities that it needs, each with what calls for it.

@@ -11,7 +11,7 @@ use tokio::{io::AsyncReadExt, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Manager, Phase, Record, audit, output,
+    Archive, Manager, Phase, Record, audit, output,
     output_pin::Pin,
     shim::{Shim, Status},
 };
@@ -19,7 +19,7 @@ use crate::{
     capability::vigil::Trouble,
     guest::protocol::Workload,
     host::{blocking, clock, lock},
-    store::Store,
+    input::text::{printable, without_quotations},
 };
 
 const SIGTERM: i32 = 15;
@@ -35,27 +35,52 @@ pub struct Sandbox {
     /// Its processes are gone or going, and it is about to be released.
     ending: CancellationToken,
     shim: Shim,
-    store: Arc<Store>,
+    archive: Archive,
     changed: watch::Sender<()>,
     updating: Mutex<()>,
+    /// When the record was last seen to change, on the boot clock, and how old it was by then.
+    updated: Mutex<(Duration, Duration)>,
 }
 
 impl Sandbox {
     pub(super) fn new(record: Record, manager: &Manager) -> Arc<Self> {
+        let age = Duration::from_millis(clock::unix_millis().saturating_sub(record.updated_ms));
         Arc::new(Self {
             shim: manager.machine.shim(&record.id),
             record: watch::Sender::new(Arc::new(record)),
             activity: watch::Sender::new(()),
             kill: CancellationToken::new(),
             ending: CancellationToken::new(),
-            store: manager.store.clone(),
+            archive: manager.archive.clone(),
             changed: manager.changed.clone(),
             updating: Mutex::default(),
+            updated: Mutex::new((clock::uptime(), age)),
         })
     }
 
     pub fn record(&self) -> Arc<Record> {
         self.record.borrow().clone()
+    }
+
+    /// A step of the wall clock does not change this.
+    pub fn since_update(&self) -> Duration {
+        let (seen, age) = *lock(&self.updated);
+        clock::uptime().saturating_sub(seen) + age
+    }
+
+    /// With one that is being cleaned up marked as one that was asked to stop.
+    pub(super) fn record_for_check(&self) -> Arc<Record> {
+        let mut record = self.record();
+        if self.ending.is_cancelled() && !record.released {
+            Arc::make_mut(&mut record).stop_requested = true;
+        }
+        record
+    }
+
+    /// After writes to the database may have been lost.
+    pub(super) fn store_again(&self) -> Result<()> {
+        let _in_order = lock(&self.updating);
+        self.archive.put(&self.record())
     }
 
     pub fn watch_record(&self) -> watch::Receiver<Arc<Record>> {
@@ -98,13 +123,14 @@ impl Sandbox {
         blocking(move || shim.signal(signal)).await
     }
 
-    /// SIGTERM, then a kill after `grace`. It runs to its end even if the caller goes away.
+    /// The image's stop signal or SIGTERM, then a kill after `grace`. It runs to its end even if the caller goes away.
     pub async fn stop(self: &Arc<Self>, grace: Duration) -> Result<Arc<Record>> {
         let sandbox = self.clone();
         let stopping = tokio::spawn(async move {
             if sandbox.record().ending().is_none() && !sandbox.ending.is_cancelled() {
                 sandbox.update(|record| record.stop_requested = true).await;
-                if !grace.is_zero() && sandbox.signal(SIGTERM).await.is_ok() {
+                let signal = sandbox.record().image().and_then(|image| image.defaults.stop_signal);
+                if !grace.is_zero() && sandbox.signal(signal.unwrap_or(SIGTERM)).await.is_ok() {
                     timeout(grace, sandbox.ended()).await.ok();
                 }
                 sandbox.kill.cancel();
@@ -126,7 +152,10 @@ impl Sandbox {
             let mut record =
                 Record { version: before.version + 1, updated_ms: clock::unix_millis(), ..(*before).clone() };
             change(&mut record);
-            sandbox.store.put(&record).unwrap_or_else(|error| tracing::error!(id = record.id, "{error:#}"));
+            sandbox.archive.put(&record).unwrap_or_else(|error| {
+                tracing::error!(sandbox = record.id, "sandbox {}: {error:#}", record.id)
+            });
+            *lock(&sandbox.updated) = (clock::uptime(), Duration::ZERO);
             let is_news = !record.is_self_test() && record.phase != before.phase;
             sandbox.record.send_replace(Arc::new(record));
             sandbox.activity.send_replace(());
@@ -199,10 +228,14 @@ impl Sandbox {
     ) -> Result<()> {
         let record = self.record();
         if record.phase != Phase::Active {
+            if !record.is_self_test() {
+                manager.tally.starts.observe(self.since_update().as_secs_f64());
+            }
             self.update(|record| record.phase = Phase::Active).await;
         }
         if let Some(environment) = &record.environment {
-            tracing::info!(id = record.id, image = ?environment.reference, "sandbox running");
+            let (sandbox, image) = (&record.id, printable(&environment.reference));
+            tracing::info!(sandbox, image, "sandbox {sandbox} is running {image}");
         }
         watched.set_nonblocking(true)?;
         let (mut watched, mut pokes) = (tokio::net::UnixStream::from_std(watched)?, [0; 256]);
@@ -214,7 +247,8 @@ impl Sandbox {
         tokio::select! {
             () = attended => {}
             loss = audit::keep_watch(self, manager, status.shim_pid), if !record.is_self_test() => {
-                tracing::error!(id = record.id, capability = loss.capability.name(), "stopping the sandbox: {}", loss.seen);
+                let (sandbox, capability) = (&record.id, loss.capability.name());
+                tracing::error!(sandbox, capability, "stopping sandbox {sandbox}, which has lost {capability}: {}", loss.seen);
                 // The kill must not wait for a disk that may be what has failed.
                 let shim = self.shim.clone();
                 tokio::task::spawn_blocking(move || shim.end(&record.id));
@@ -251,14 +285,24 @@ impl Sandbox {
         let (id, is_self_test) = (record.id.clone(), record.is_self_test());
         let ending = blocking(move || ending_manager.machine.end(&record, failure)).await;
         if !is_self_test {
-            tracing::info!(id, exit_code = ending.exit_code, detail = ending.message, "sandbox ended");
+            let diagnostic: Option<&'static str> = ending.diagnostic.map(Into::into);
+            // What is quoted there comes from the command, which may hold a secret.
+            let how =
+                diagnostic.map_or_else(|| "it succeeded".into(), |_| without_quotations(&ending.message));
+            tracing::info!(
+                sandbox = id,
+                exit_code = ending.exit_code,
+                diagnostic,
+                "sandbox {id} has ended: {how}"
+            );
+            manager.tally.endings.get_or_create(&[("diagnostic", diagnostic.unwrap_or("NONE"))]).inc();
         }
         // The clean-up destroys the memory counters, so the verdict goes to disk before it.
-        let (store, judged) = (
-            self.store.clone(),
+        let (archive, judged) = (
+            self.archive.clone(),
             Record { phase: Phase::Stopped(ending.clone()), ..(*self.record()).clone() },
         );
-        blocking(move || store.put(&judged)).await.ok();
+        blocking(move || archive.put(&judged)).await.ok();
         let released = self.release(manager).await;
         self.update(move |record| (record.phase, record.released) = (Phase::Stopped(ending), released)).await;
     }
@@ -266,10 +310,9 @@ impl Sandbox {
     async fn release(&self, manager: &Arc<Manager>) -> bool {
         let (record, manager) = (self.record(), manager.clone());
         blocking(move || {
-            manager
-                .machine
-                .release(&record)
-                .inspect_err(|error| tracing::error!(id = record.id, "cannot clean up: {error:#}"))
+            manager.machine.release(&record).inspect_err(|error| {
+                tracing::error!(sandbox = record.id, "cannot clean up sandbox {}: {error:#}", record.id)
+            })
         })
         .await
         .is_ok()

@@ -15,14 +15,15 @@ use super::{
 };
 use crate::{
     image::Reference,
-    sandbox::Request,
+    sandbox::{Request, collect::TRANSIENT},
     wire::{
         execution,
         pb::{
             agent::{CheckAdmissionRequest, ReadEgressLogRequest, SignalSandboxRequest},
             common::WorkloadDiagnosticCode,
             environment::{
-                CreateEnvironmentRequest, DeleteEnvironmentRequest, EnvironmentImageSource, EnvironmentSpec,
+                CreateEnvironmentRequest, DeleteEnvironmentRequest, Environment, EnvironmentImageSource,
+                EnvironmentSpec,
             },
             run::{CancelRunRequest, CreateRunRequest, Run, RunStatus, WatchRunRequest},
         },
@@ -36,9 +37,8 @@ const ECHO_TIME: Duration = Duration::from_millis(100);
 pub async fn run(arguments: Arguments) -> Result<u8> {
     arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
     let request = arguments.request()?;
-    let reference = Reference::anchor(&arguments.image, &std::env::current_dir().unwrap_or_default());
     let client = Client::connect().await?;
-    let environment_id = prepare(&client, &request, reference).await?;
+    let environment_id = prepare(&client, &request, &arguments.image).await?;
 
     // From here on there is something to clean up, so a signal no longer just ends the process.
     let mut interrupts = Interrupts::listen()?;
@@ -77,7 +77,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 }
 
 /// Returns the environment's id. A refusal comes before the image is fetched.
-async fn prepare(client: &Client, request: &Request, reference: String) -> Result<String> {
+async fn prepare(client: &Client, request: &Request, image: &str) -> Result<String> {
     let (config, labels) = execution::encode(request);
     answer(client.agent().check_admission(CheckAdmissionRequest {
         config: Some(config),
@@ -85,21 +85,28 @@ async fn prepare(client: &Client, request: &Request, reference: String) -> Resul
         labels,
     }))
     .await?;
-    let image = EnvironmentImageSource {
-        r#ref: reference.clone(),
-        rootfs_readonly: request.read_only,
-        ..Default::default()
-    };
+    Ok(fetch_image(client, image, request.read_only).await?.id)
+}
+
+/// `image` as the agent must be told it, which has another working directory.
+pub fn anchored(image: &str) -> String {
+    Reference::anchor(image, &std::env::current_dir().unwrap_or_default())
+}
+
+/// Returns an environment that the caller is to delete at once.
+pub async fn fetch_image(client: &Client, image: &str, rootfs_readonly: bool) -> Result<Environment> {
+    let reference = anchored(image);
+    let image = EnvironmentImageSource { r#ref: reference.clone(), rootfs_readonly, ..Default::default() };
     let create = CreateEnvironmentRequest {
         spec: Some(EnvironmentSpec { image: Some(image), ..Default::default() }),
-        ..Default::default()
+        labels: [(TRANSIENT.into(), String::new())].into(),
     };
     let mut environments = client.environments();
     let created = tokio::select! {
         created = answer(environments.create_environment(create)) => created?,
         never = progress::show(client, &reference) => match never {},
     };
-    Ok(created.environment.context("the agent returned no environment")?.id)
+    created.environment.context("the agent returned no environment")
 }
 
 /// Returns the run once it has ended or, when detaching, once it has started.

@@ -7,12 +7,11 @@ use std::{io::IsTerminal, time::Duration};
 use anyhow::Result;
 
 use super::{
-    client::{Client, NoAgent, prompt_answer},
+    client::{Client, NO_AGENT, NoAgent, prompt_answer},
     terminal,
 };
 use crate::{report::status::Status, wire::pb::agent::GetStatusRequest};
 
-const NO_AGENT: u8 = 3;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -42,7 +41,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     }
 }
 
-async fn fetch() -> Result<String> {
+pub async fn fetch() -> Result<String> {
     Ok(prompt_answer(Client::connect().await?.agent().get_status(GetStatusRequest {})).await?.json)
 }
 

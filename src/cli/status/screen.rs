@@ -77,6 +77,7 @@ impl Screen {
             status.capabilities.iter().filter(|one| one.required && one.state != "AVAILABLE").count();
         let (code, verdict) = match missing {
             _ if !status.ready => (YELLOW, "warming up: it is still testing this machine".into()),
+            0 if status.draining => (YELLOW, "draining, with every required capability proven".into()),
             0 => (GREEN, "ready, with every required capability proven".into()),
             1 => (RED, "ready, but 1 required capability is missing".into()),
             _ => (RED, format!("ready, but {missing} required capabilities are missing")),
@@ -186,6 +187,13 @@ impl Screen {
                     count.active, count.starting, count.stopped
                 ),
             );
+            if status.draining {
+                self.paragraph(
+                    &format!("{:LABEL_WIDTH$}", "Draining"),
+                    YELLOW,
+                    "it takes no new work until: sudo holdfast resume",
+                );
+            }
             self.field(
                 "Control plane",
                 &status.control_plane.as_ref().map_or_else(|| "none; this node is stand-alone".into(), link),

@@ -9,13 +9,21 @@ use super::{
     rules::{self, Guard},
     survey::Survey,
 };
-use crate::{capability::Fault, host::lock};
+use crate::{
+    capability::Fault,
+    host::{lock, mount},
+};
 
 impl Network {
     /// Catches up with the host's addresses and links, and fails if forwarding has been turned off.
     /// Cheap when nothing has changed.
     pub fn follow_host(&self) -> Result<()> {
         let wiring = self.wiring()?;
+        if !mount::is_mounted(&self.dir.join("gateway")) {
+            let seen =
+                "the gateway's namespace is no longer mounted in state_dir, so it would end with the agent";
+            return Err(Fault::new(seen, "the agent makes another. Find what unmounts state_dir").into());
+        }
         let mut state = lock(&self.state);
         let survey = Survey::take(&wiring.host)?;
         let needed = survey.links.iter().filter(|link| state.forwarding.contains(&link.index));

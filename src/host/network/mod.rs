@@ -10,6 +10,7 @@
 pub mod firewalls;
 mod follow;
 mod forwarding;
+mod inventory;
 pub mod netfilter;
 mod netlink;
 mod netns;
@@ -55,11 +56,19 @@ struct State {
     /// What the two tables' sets were last filled with.
     node_addresses: Vec<IpAddr>,
     guard: Guard,
+    /// The host's table as `nft` listed it after it was loaded.
+    host_rules: String,
     /// The host's links that were last seen forwarding.
     forwarding: Vec<u32>,
     /// What a new port gets.
     ipv6: bool,
     mtu: u32,
+}
+
+impl State {
+    fn has_address(&self, address: IpAddr) -> bool {
+        self.ports.values().flat_map(Port::addresses).any(|taken| taken == address)
+    }
 }
 
 pub struct Network {
@@ -76,21 +85,22 @@ pub struct Network {
 impl Network {
     /// `ports` are those of the sandboxes that an earlier agent left running.
     pub fn new(layout: &Layout, settings: config::Network, ports: impl IntoIterator<Item = Port>) -> Self {
-        let seal = Seal::default();
-        let ports = ports
-            .into_iter()
-            .inspect(|port| seal.add(port.serial))
-            .map(|port| (port.address, port))
-            .collect();
-        let state = Mutex::new(State { ports, ..State::default() });
-        Self {
+        let network = Self {
             dir: layout.network(),
             names: Names::new(&layout.instance),
             settings,
-            state,
-            seal,
+            state: Mutex::default(),
+            seal: Seal::default(),
             built: Mutex::default(),
-        }
+        };
+        ports.into_iter().for_each(|port| network.adopt(port));
+        network
+    }
+
+    /// The port has rules from the next [`Self::build`] on.
+    pub fn adopt(&self, port: Port) {
+        self.seal.add(port.serial);
+        lock(&self.state).ports.insert(port.address, port);
     }
 
     /// The sandboxes' router and name server.
@@ -180,6 +190,11 @@ impl Network {
             &(rules::host(&self.names, self.settings.egressd_uid) + &rules::guard(&self.names, &state.guard)),
         )
         .context("cannot load the host's rules")?;
+        // An earlier agent's probes had no records to be cleaned up by.
+        let mut left_over = wiring.in_gateway.pinned_neighbours(BRIDGE)?;
+        left_over.retain(|address| !state.has_address(*address));
+        left_over.into_iter().try_for_each(|address| wiring.in_gateway.unpin_neighbour(BRIDGE, address))?;
+        state.host_rules = self.list_host_rules()?;
         if self.wants_ipv6(&survey) {
             wiring.add_ipv6(&self.names)?;
         }

@@ -13,8 +13,11 @@ use rtnetlink::{
     Error, Handle, LinkBridge, LinkBridgePort, LinkUnspec, LinkVeth, RouteMessageBuilder,
     packet_route::{
         AddressFamily,
-        link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage},
-        neighbour::{NeighbourFlags, NeighbourState},
+        link::{
+            InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoVeth, LinkAttribute, LinkFlags, LinkInfo,
+            LinkMessage,
+        },
+        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
         route::RouteScope,
         rule::RuleAction,
     },
@@ -32,17 +35,24 @@ pub struct Link {
     pub name: String,
     pub mtu: u32,
     pub is_bridge: bool,
+    pub is_up: bool,
+    /// It is an isolated port of a bridge.
+    pub is_isolated: bool,
 }
 
 impl From<LinkMessage> for Link {
     fn from(message: LinkMessage) -> Self {
-        let mut link = Self { index: message.header.index, ..Self::default() };
+        let is_up = message.header.flags.contains(LinkFlags::Up);
+        let mut link = Self { index: message.header.index, is_up, ..Self::default() };
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::LinkInfo(info) => {
-                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge))
+                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
+                    link.is_isolated = info.iter().any(|part| {
+                        matches!(part, LinkInfo::PortData(InfoPortData::BridgePort(port)) if port.contains(&InfoBridgePort::Isolated(true)))
+                    });
                 }
                 _ => {}
             }
@@ -143,6 +153,27 @@ impl Netlink {
     pub fn pin_neighbour(&self, link: &str, address: IpAddr, mac: [u8; 6]) -> Result<()> {
         let entry = self.0.neighbours().add(self.index(link)?, address).link_layer_address(&mac);
         change(format_args!("bind {address} to its MAC"), entry.replace().execute())
+    }
+
+    pub fn unpin_neighbour(&self, link: &str, address: IpAddr) -> Result<()> {
+        let mut entry = self.0.neighbours().add(self.index(link)?, address);
+        let deleted = finish(self.0.neighbours().del(entry.message_mut().clone()).execute(), Errno::ENOENT);
+        deleted.map(drop).with_context(|| format!("cannot unbind {address}"))
+    }
+
+    pub fn pinned_neighbours(&self, link: &str) -> Result<Vec<IpAddr>> {
+        let (index, listing) = (self.index(link)?, self.0.neighbours().get().execute().try_collect());
+        let all: Vec<NeighbourMessage> =
+            finish(listing, Errno::ENODEV).context("cannot list the neighbours")?.unwrap_or_default();
+        let pinned = all
+            .into_iter()
+            .filter(|one| (one.header.ifindex, one.header.state) == (index, NeighbourState::Permanent));
+        let address = |attribute| match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(address)) => Some(address.into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(address)) => Some(address.into()),
+            _ => None,
+        };
+        Ok(pinned.flat_map(|one| one.attributes).filter_map(address).collect())
     }
 
     pub fn set_up(&self, name: &str) -> Result<()> {

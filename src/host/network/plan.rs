@@ -72,6 +72,11 @@ impl Port {
     pub fn name(&self) -> String {
         format!("p{:08x}", self.serial)
     }
+
+    pub fn is_name(name: &str) -> bool {
+        name.strip_prefix('p')
+            .is_some_and(|serial| serial.len() == 8 && serial.bytes().all(|b| b.is_ascii_hexdigit()))
+    }
 }
 
 /// Locally administered and tied to the address, so that no ARP cache is ever wrong after a reuse.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{Netns, Network, Port, netfilter, plan::nth, rules, survey};
+use super::{BRIDGE, Netns, Network, Port, netfilter, plan::nth, rules, survey};
 use crate::{
     host::{facts, lock},
     policy::Policy,
@@ -46,8 +46,7 @@ impl Network {
 
     /// Undoes as much of [`Self::reserve`] and [`Self::attach`] as was done.
     pub fn detach(&self, port: &Port, path: &Path) -> Result<()> {
-        let wiring = self.wiring().ok();
-        if let Some(wiring) = &wiring {
+        if let Ok(wiring) = self.wiring() {
             wiring.unplug(port)?;
             // Their mark keeps them from the address's next holder, but they would hold places for days.
             wiring
@@ -62,7 +61,11 @@ impl Network {
         }
         state.ports.remove(&port.address);
         self.seal.remove(port.serial);
-        let removed = wiring.map_or(Ok(()), |wiring| self.change_gateway(&wiring, &rules::remove_port(port)));
+        // Asked again, since the first build may have loaded this port's rules meanwhile.
+        let removed = state.wiring.as_ref().map_or(Ok(()), |wiring| {
+            port.addresses().try_for_each(|address| wiring.in_gateway.unpin_neighbour(BRIDGE, address))?;
+            self.change_gateway(wiring, &rules::remove_port(port))
+        });
         drop(state);
         // The tables are not as we left them. New ones will not have this port.
         removed.or_else(|_| self.build())

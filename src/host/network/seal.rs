@@ -85,6 +85,11 @@ impl Seal {
         state.exposed.remove(&serial);
     }
 
+    pub fn is_broken(&self) -> Result<bool> {
+        let mut state = lock(&self.0);
+        state.look().map(|()| state.is_broken)
+    }
+
     /// Whether it has been broken at any time since the last call.
     pub fn take_news(&self) -> Result<bool> {
         let mut state = lock(&self.0);

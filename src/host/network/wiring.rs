@@ -16,17 +16,17 @@ use super::{
     rules,
     survey::{MAX_MTU, Survey},
 };
-use crate::{capability::Fault, config};
+use crate::{capability::Fault, config, host::mount};
 
 pub struct Wiring {
     pub gateway: Netns,
     pub target: Netns,
     pub target_address: Ipv4Addr,
     pub(super) host: Netlink,
-    in_gateway: Netlink,
-    block: Block,
+    pub(super) in_gateway: Netlink,
+    pub(super) block: Block,
     /// The gateway's address on the bridge.
-    router: Ipv4Net,
+    pub(super) router: Ipv4Net,
 }
 
 /// One of our IPv4 addresses, or its twin.
@@ -63,8 +63,13 @@ impl Wiring {
         })?;
 
         let join = |file: &str, link: &str, (_, far): (Ipv4Net, Ipv4Net)| -> Result<Netns> {
+            let is_new = !mount::is_mounted(&dir.join(file));
+            if is_new {
+                // It would lead to a namespace that has lost its pin, and that something keeps alive.
+                host.delete(link)?;
+            }
             let namespace = Netns::ensure(&dir.join(file))?;
-            if !survey.links.iter().any(|found| found.name == link) {
+            if is_new || !survey.links.iter().any(|found| found.name == link) {
                 host.add_veth(link, &namespace, mac_for(far.addr()), MAX_MTU)?;
                 set_if_present(&format!("ipv6/conf/{link}/disable_ipv6"), "1")?;
             }
@@ -126,10 +131,8 @@ impl Wiring {
 
     /// Joins `namespace` to the bridge.
     pub(super) fn plug(&self, port: &Port, namespace: &Netns, mtu: u32) -> Result<()> {
-        let (name, mac) = (port.name(), mac_for(port.address));
-        self.in_gateway.add_veth(&name, namespace, mac, mtu)?;
-        self.in_gateway.plug_isolated(&name, BRIDGE, mac)?;
-        self.in_gateway.set_up(&name)?;
+        self.in_gateway.add_veth(&port.name(), namespace, mac_for(port.address), mtu)?;
+        self.join_bridge(port)?;
         let inside = namespace.enter(|| {
             if port.ipv6 {
                 // No link-local address: the bridge would drop whatever came from it.
@@ -140,13 +143,19 @@ impl Wiring {
         inside.set_up("lo")?;
         for address in port.addresses() {
             let router = in_family(address.is_ipv6(), self.router);
-            self.in_gateway.pin_neighbour(BRIDGE, address, mac)?;
             // With no subnet, it asks the gateway even for a neighbour, and is refused at once.
             inside.configure(FAR_END, address.into())?;
             inside.add_link_route(FAR_END, router.addr())?;
             inside.add_default_route(router.addr())?;
         }
         Ok(())
+    }
+
+    pub(super) fn join_bridge(&self, port: &Port) -> Result<()> {
+        let (name, mac) = (port.name(), mac_for(port.address));
+        self.in_gateway.plug_isolated(&name, BRIDGE, mac)?;
+        self.in_gateway.set_up(&name)?;
+        port.addresses().try_for_each(|address| self.in_gateway.pin_neighbour(BRIDGE, address, mac))
     }
 
     pub(super) fn unplug(&self, port: &Port) -> Result<()> {

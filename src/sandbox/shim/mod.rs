@@ -25,6 +25,8 @@ use crate::{
 const VERSION: u8 = 1;
 /// For gVisor to come up on a machine that is very busy, or emulated.
 const BOOT_TIME: Duration = Duration::from_secs(45);
+/// Many times what a boot takes on a healthy machine.
+const SLOW_BOOT_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
 /// What a shim is started with. The workload is not part of it, and so is never written here.
@@ -95,6 +97,19 @@ impl Shim {
         self.0.join("exit.json")
     }
 
+    pub fn netns(&self) -> PathBuf {
+        self.0.join("netns")
+    }
+
+    /// Whose shim or runsc a process is, by its command line.
+    pub fn of_process(arguments: &[String]) -> Option<Self> {
+        let by_root = |flag: &String| Some(flag.strip_prefix("--root=")?.strip_suffix("/runsc")?.into());
+        match arguments {
+            [_, role, dir] if role == "shim" => Some(Self(dir.into())),
+            _ => arguments.iter().find_map(by_root).map(Self),
+        }
+    }
+
     pub fn output_dir(&self) -> PathBuf {
         self.0.join("output")
     }
@@ -120,8 +135,13 @@ impl Shim {
         channel::call(&self.socket(), VERSION, request, &[], limit).context("the sandbox's shim")
     }
 
-    pub fn await_boot(&self) -> Result<Status> {
-        self.call(&Request::AwaitBoot, BOOT_TIME + ANSWER_TIME).map(|(status, _)| status)
+    /// `in_doubt` is called if the boot fails or is slow.
+    pub fn await_boot(&self, in_doubt: impl FnOnce()) -> Result<Status> {
+        let ask = |limit| self.call(&Request::AwaitBoot, limit).map(|(status, _)| status);
+        ask(SLOW_BOOT_TIME).or_else(|_| {
+            in_doubt();
+            ask(BOOT_TIME)
+        })
     }
 
     pub fn start(&self, Workload { argv, env, cwd, user }: Workload) -> Result<()> {
@@ -140,6 +160,15 @@ impl Shim {
         serde_json::from_str(&files::read(&self.exit_file()).ok()?).ok()
     }
 
+    /// The shim goes first, so that it starts no more of the others.
+    pub fn kill_strays(&self) -> Result<()> {
+        let is_ours = |arguments: &[String]| Self::of_process(arguments).is_some_and(|shim| shim.0 == self.0);
+        host::process::kill_strays(|arguments| {
+            is_ours(arguments) && arguments.get(1).is_some_and(|role| role == "shim")
+        })?;
+        host::process::kill_strays(is_ours)
+    }
+
     /// Leaves no process of the sandbox, with the shim's help or without. Returns its account.
     pub fn end(&self, id: &str) -> Result<Option<Exit>> {
         if self.exit().is_none()
@@ -151,11 +180,7 @@ impl Shim {
         let exit = self.exit();
         // Even with no sign of a launch, since the directory may have been mounted over.
         if exit.is_none() {
-            let root_flag = self.root_flag();
-            host::process::kill_strays(
-                |arguments| matches!(arguments, [_, role, dir] if role == "shim" && self.0 == *dir),
-            )?;
-            host::process::kill_strays(|arguments| arguments.contains(&root_flag))?;
+            self.kill_strays()?;
         }
         // Where runsc puts its socket when the path to its state directory is too long for one.
         files::remove(&Path::new("/var/run").join(format!("runsc-{id}.sock"))).ok();

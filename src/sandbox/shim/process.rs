@@ -1,7 +1,8 @@
 //! The shim process. Its main thread alone kills and reaps; others ask it to by setting the alarm.
 
 use std::{
-    io::PipeWriter,
+    fs::File,
+    io::{PipeWriter, Write},
     os::{fd::AsFd, unix::net::UnixStream},
     path::PathBuf,
     sync::{Arc, Condvar, Mutex, PoisonError},
@@ -26,6 +27,8 @@ use crate::{
 /// A sandbox that is given no workload in this time has lost its agent, and is killed.
 const START_TIME: Duration = Duration::from_secs(120);
 
+const EXIT_FILE_BYTES: usize = 4096;
+
 #[derive(Default)]
 struct State {
     status: Status,
@@ -46,6 +49,9 @@ struct Shared {
 pub fn run(dir: PathBuf) -> Result<()> {
     let shim = Shim(dir);
     let launch: Launch = serde_json::from_str(&files::read(&shim.launch_file())?)?;
+    // Its blocks are taken now, so that the exit code is kept even if the disk has filled up by then.
+    let draft = shim.exit_file().with_added_extension("new");
+    files::write(&draft, [b' '; EXIT_FILE_BYTES])?;
     // runsc's processes outlive the command that starts them, and so come to us.
     nix::sys::prctl::set_child_subreaper(true)?;
     let shared = Arc::new(Shared {
@@ -90,7 +96,8 @@ pub fn run(dir: PathBuf) -> Result<()> {
         start_error: boot_error.or(state.start_error.clone()),
         lease_expired,
     };
-    files::replace(&shim.exit_file(), serde_json::to_vec(&exit)?)
+    File::options().write(true).open(&draft)?.write_all(&serde_json::to_vec(&exit)?)?;
+    Ok(std::fs::rename(draft, shim.exit_file())?)
 }
 
 fn own_pid() -> i32 {

@@ -1,0 +1,154 @@
+//! `holdfast images`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{
+    client::{Client, answer},
+    run, terminal,
+};
+use crate::{
+    input::{
+        quantity::format_bytes,
+        text::{clip, printable},
+    },
+    wire::pb::{
+        agent::{CachedImage, ListImagesRequest, PruneImagesRequest, RemoveImageRequest, RemovedImage},
+        environment::DeleteEnvironmentRequest,
+    },
+};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Arguments {
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Fetch an image into the cache, and print its digest
+    Pull {
+        /// In any form that `holdfast run` takes
+        image: String,
+    },
+    /// Remove images that no sandbox runs on
+    #[command(alias = "remove")]
+    Rm {
+        /// Also delete the environments that API clients have made from them
+        #[arg(short, long)]
+        force: bool,
+        /// Each image's name, or the start of its id
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<String>,
+    },
+    /// Remove every image that nothing uses
+    Prune,
+}
+
+/// Its JSON is a promise: fields are added, never changed.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    id: String,
+    names: Vec<String>,
+    format: String,
+    size_bytes: u64,
+    last_used_at: String,
+    sandboxes: Vec<String>,
+    environments: Vec<String>,
+    #[serde(skip)]
+    idle_seconds: u64,
+}
+
+pub async fn list(client: &Client) -> Result<Vec<Row>> {
+    let row =
+        |CachedImage { id, names, format, size_bytes, last_used_unix_seconds, sandboxes, environments }| {
+            let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
+            let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
+            let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
+            Row { id, names, format, size_bytes, last_used_at, sandboxes, environments, idle_seconds }
+        };
+    Ok(answer(client.agent().list_images(ListImagesRequest {})).await?.images.into_iter().map(row).collect())
+}
+
+pub async fn run(arguments: Arguments) -> Result<u8> {
+    let client = Client::connect().await?;
+    match arguments.command {
+        None => {
+            let rows = list(&client).await?;
+            terminal::print(&if arguments.json {
+                serde_json::to_string_pretty(&rows)?
+            } else {
+                table(&rows)
+            })?;
+        }
+        Some(Command::Pull { image }) => {
+            let environment = run::fetch_image(&client, &image, false).await?;
+            answer(
+                client
+                    .environments()
+                    .delete_environment(DeleteEnvironmentRequest { environment_id: environment.id }),
+            )
+            .await?;
+            let resolved = environment.resolved_spec.and_then(|spec| spec.image_descriptor);
+            terminal::print(&printable(&resolved.unwrap_or_default().digest))?;
+        }
+        Some(Command::Prune) => {
+            match answer(client.agent().prune_images(PruneImagesRequest {})).await?.removed {
+                none if none.is_empty() => terminal::print("No image is unused.")?,
+                removed => announce(&removed)?,
+            }
+        }
+        Some(Command::Rm { force, images }) => {
+            let mut code = 0;
+            for image in images {
+                match answer(
+                    client.agent().remove_image(RemoveImageRequest { image: run::anchored(&image), force }),
+                )
+                .await
+                {
+                    Ok(reply) => announce(&reply.removed)?,
+                    Err(error) => {
+                        terminal::complain(&error.to_string());
+                        code = 1;
+                    }
+                }
+            }
+            return Ok(code);
+        }
+    }
+    Ok(0)
+}
+
+fn announce(removed: &[RemovedImage]) -> Result<()> {
+    removed.iter().try_for_each(|one| {
+        terminal::print(&format!("removed {:.12} ({})", one.id, format_bytes(one.size_bytes)))
+    })
+}
+
+fn table(rows: &[Row]) -> String {
+    let heading = ["ID", "SIZE", "LAST USED", "NAME"].map(String::from);
+    let lines = rows.iter().flat_map(|row| {
+        let used = match (row.sandboxes.len(), row.environments.len()) {
+            (0, 0) => format!("{} ago", terminal::age(row.idle_seconds)),
+            (0, _) => "held".into(),
+            (count, _) => format!("{count} running"),
+        };
+        let names = if row.names.is_empty() { vec!["-".into()] } else { row.names.clone() };
+        names.into_iter().map(move |name| {
+            [
+                format!("{:.12}", row.id),
+                format_bytes(row.size_bytes),
+                used.clone(),
+                clip(&printable(&name), 200),
+            ]
+        })
+    });
+    terminal::table(&[heading].into_iter().chain(lines).collect::<Vec<_>>())
+}

@@ -1,0 +1,38 @@
+//! What each reference meant when it was last resolved.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Image;
+use crate::store::{Document, Store};
+
+/// A job that writes one image to a new path each time must not grow the table for ever.
+const MAX_NAMES_OF_ONE: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub struct Resolved {
+    pub reference: String,
+    pub image: Image,
+}
+
+impl Document for Resolved {
+    const TABLE: &'static str = "image_references";
+
+    fn id(&self) -> &str {
+        &self.reference
+    }
+}
+
+pub fn remember(store: &Store, reference: String, image: &Image) -> Result<()> {
+    if store.get::<Resolved>(&reference)?.is_some_and(|known| known.image == *image) {
+        return Ok(());
+    }
+    forget(store, &image.id, MAX_NAMES_OF_ONE - 1)?;
+    store.put(&Resolved { reference, image: image.clone() })
+}
+
+/// Forgets all but the newest `keep` names of an image.
+pub fn forget(store: &Store, id: &str, keep: usize) -> Result<()> {
+    let names = store.all::<Resolved>()?.into_iter().rev().filter(|name| name.image.id == id);
+    names.skip(keep).try_for_each(|name| store.delete::<Resolved>(&name.reference))
+}

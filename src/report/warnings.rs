@@ -1,0 +1,59 @@
+//! What an operator should know, though no capability is missing for it.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    capability::admission::Room,
+    config,
+    host::{clock, disk, lock},
+    node::Node,
+    sandbox::{Budget, Record},
+};
+
+/// How long a step of the clock is worth a mention.
+const STEP_NEWS: Duration = Duration::from_secs(3600);
+
+pub fn warnings(node: &Node, budget: &Budget, room: &Room, records: &[Arc<Record>]) -> Vec<String> {
+    let stuck = records.iter().filter(|record| record.ending().is_some() && !record.released).count();
+    let defaults = &node.config.sandbox;
+    let warnings = [
+            (!budget.memory_capped)
+                .then(|| "sandboxes run uncapped here: one can use up the node's memory".to_owned()),
+            (budget.allocatable.memory_bytes == 0)
+                .then(|| "capacity.memory_reserve leaves no memory for sandboxes".into()),
+            (budget.free_disk_bytes == 0)
+                .then(|| "the disk of state_dir is down to capacity.storage_reserve; free some space".into()),
+            disk::filesystem_type(&node.sandboxes.machine.layout.root).filter(|kind| kind == "tmpfs").map(|_| {
+                "state_dir is on tmpfs, so sandboxes' storage takes memory that is not counted; put it on a disk".into()
+            }),
+            (defaults.default_ephemeral_storage > room.allocatable.ephemeral_storage_bytes)
+                .then(|| "sandbox.default_ephemeral_storage is more than the disk can offer, so a run must ask for less".into()),
+            (defaults.default_memory_request > room.allocatable.memory_bytes)
+                .then(|| "sandbox.default_memory_request is more than the node can offer, so a run must ask for less".into()),
+            (stuck > 0).then(|| {
+                format!("{stuck} ended sandboxes could not be cleaned up yet; the agent's log says why")
+            }),
+            node.store.set_aside().map(|path| {
+                format!("the database was damaged, and has been rebuilt from what could be read; environments and image names may be missing. Check the disk, and then delete {}", path.display())
+            }),
+            node.sandboxes.machine.egressd.outdated().map(|pid| {
+            format!("egressd is from before the last upgrade. Replacing it cuts the connections that go through it: sudo kill -9 {pid}")
+        }),
+        clock::last_step().and_then(stepped),
+            lock(&node.monitoring_trouble).clone(),
+        ];
+    warnings.into_iter().flatten().chain(config::misspelt_variables()).collect()
+}
+
+fn stepped(clock::Step { is_forward, by, at }: clock::Step) -> Option<String> {
+    let ago = Some(clock::uptime().saturating_sub(at)).filter(|ago| *ago < STEP_NEWS)?;
+    let rounded = |time: Duration| {
+        humantime::format_duration(Duration::from_secs((time + Duration::from_millis(500)).as_secs()))
+    };
+    Some(format!(
+        "the clock was stepped {} by {}, {} ago; proofs and limits do not depend on it, but times in reports and logs do",
+        if is_forward { "forward" } else { "back" },
+        rounded(by),
+        rounded(ago)
+    ))
+}

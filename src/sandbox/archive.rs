@@ -1,0 +1,84 @@
+//! Where records are kept: in the database, with a spare copy in each sandbox's directory. The
+//! copies let the agent account for every sandbox when the database is damaged or cannot be opened.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Result;
+
+use super::Record;
+use crate::{
+    host::{files, layout::Layout},
+    store::Store,
+};
+
+#[derive(Clone)]
+pub struct Archive {
+    pub store: Arc<Store>,
+    pub layout: Layout,
+}
+
+/// In a sandbox's directory.
+pub fn spare(dir: &Path) -> PathBuf {
+    dir.join("record.json")
+}
+
+fn read_spare(dir: &Path) -> Option<Record> {
+    serde_json::from_str(&files::read(&spare(dir)).ok()?)
+        .ok()
+        .filter(|record: &Record| dir.ends_with(&record.id))
+}
+
+impl Archive {
+    pub fn open(layout: &Layout) -> Result<Self> {
+        Ok(Self { store: Arc::new(Store::open(&layout.database())?), layout: layout.clone() })
+    }
+
+    /// For a new sandbox. Nothing is made for it unless this succeeds.
+    pub fn begin(&self, record: &Record) -> Result<()> {
+        self.store.put(record)?;
+        // The boot reports it if this has failed.
+        files::make_dir(&self.layout.sandbox(&record.id)).and_then(|()| self.write_spare(record)).ok();
+        Ok(())
+    }
+
+    /// Fails if the database does, and writes the copy all the same.
+    pub fn put(&self, record: &Record) -> Result<()> {
+        let stored = self.store.put(record);
+        self.write_spare(record).ok();
+        stored
+    }
+
+    fn write_spare(&self, record: &Record) -> Result<()> {
+        files::replace(&spare(&self.layout.sandbox(&record.id)), serde_json::to_vec(record)?)
+    }
+
+    /// The copy goes first, or it could bring the record back.
+    pub fn forget(&self, id: &str) -> Result<()> {
+        files::remove(&self.layout.sandbox(id))?;
+        self.store.delete::<Record>(id)
+    }
+
+    /// The latest of each record, from either place. It brings the other up to date if it can.
+    pub fn recover(&self) -> Vec<Record> {
+        let stored = self.store.all::<Record>().unwrap_or_default();
+        let mut records: BTreeMap<_, _> =
+            stored.into_iter().map(|record| (record.id.clone(), record)).collect();
+        let progress = |record: &Record| (record.version, record.ending().is_some());
+        for dir in files::children(&self.layout.sandboxes()) {
+            let known = dir.file_name().and_then(|id| records.get(id.to_str()?));
+            match (read_spare(&dir), known) {
+                (Some(copy), known) if known.is_none_or(|known| progress(known) < progress(&copy)) => {
+                    self.store.put(&copy).ok();
+                    records.insert(copy.id.clone(), copy);
+                }
+                (None, Some(known)) => drop(self.write_spare(known)),
+                _ => {}
+            }
+        }
+        records.into_values().collect()
+    }
+}

@@ -1,0 +1,110 @@
+//! Comparing the records with the kernel, and repairing what differs.
+
+mod compare;
+mod survey;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use compare::Discrepancy;
+use compare::{Problem, Survey, Thing};
+
+use super::{Machine, Manager, Record, teardown};
+use crate::{
+    host::{files, lock, mount},
+    input::text::printable,
+};
+
+/// What differs must do so in two looks this far apart. Sandboxes come and go meanwhile, and the
+/// kernel frees loop devices and links a moment after their last use.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+/// With the outcome of its repair, if that was tried.
+pub type Finding = (Discrepancy, Option<Result<()>>);
+
+impl Manager {
+    pub fn check_host(&self, repair: bool) -> Result<Vec<Finding>> {
+        let _one_at_a_time = lock(&self.checking);
+        ensure!(!self.is_closed(), "the agent is shutting down");
+        if let Some(fault) = self.archive.store.fault().filter(|_| repair) {
+            bail!(
+                "nothing is repaired while the records may be incomplete: {fault}. To mend: {}",
+                fault.mend
+            );
+        }
+        let found = self
+            .machine
+            .check(|| self.all().iter().map(|sandbox| sandbox.record_for_check()).collect(), repair)?;
+        self.tally
+            .repairs
+            .inc_by(found.iter().filter(|(_, outcome)| matches!(outcome, Some(Ok(())))).count() as u64);
+        Ok(found)
+    }
+}
+
+impl Machine {
+    pub(super) fn check(&self, records: impl Fn() -> Vec<Arc<Record>>, repair: bool) -> Result<Vec<Finding>> {
+        let look = || Survey::take(self, &records).map(Survey::discrepancies);
+        let first = look()?;
+        if first.is_empty() {
+            return Ok(Vec::new());
+        }
+        std::thread::sleep(SECOND_LOOK);
+        let lasting = look()?.into_iter().filter(|one| first.contains(one));
+        Ok(lasting.map(|one| (one.clone(), repair.then(|| self.repair_and_log(&one)))).collect())
+    }
+
+    fn repair_and_log(&self, discrepancy: &Discrepancy) -> Result<()> {
+        let Discrepancy { thing, problem, sandbox } = discrepancy;
+        let problem_name = <&str>::from(problem).to_lowercase();
+        let what = printable(&format!("{problem_name} {} {}", thing.kind(), thing.name()));
+        let repaired = if *problem == Problem::Stray {
+            self.remove(thing)
+        } else {
+            self.restore(thing, sandbox.as_deref())
+        };
+        repaired.inspect(|()| tracing::warn!(sandbox, "repaired: {what}")).inspect_err(|error| {
+            tracing::error!(sandbox, "cannot repair {what}: {}", printable(&format!("{error:#}")))
+        })
+    }
+
+    fn remove(&self, stray: &Thing) -> Result<()> {
+        match stray {
+            Thing::Processes(id) => self.shim(id).kill_strays(),
+            Thing::Cgroup(group) => group.remove(),
+            Thing::Link(name) => self.network.remove_link(name),
+            Thing::Address(_) | Thing::Chain(_) | Thing::Shared(..) => self.network.build(),
+            Thing::Mount(point) => mount::unmount(point),
+            Thing::LoopDevice(file) => mount::free_loop_devices(file),
+            Thing::Directory(dir) => remove_unless_mounted_in(dir),
+            Thing::Probe(dir) => {
+                teardown(self.config.for_probe(dir.clone())).and_then(|_| remove_unless_mounted_in(dir))
+            }
+        }
+    }
+
+    fn restore(&self, thing: &Thing, sandbox: Option<&str>) -> Result<()> {
+        let for_good = || {
+            format!(
+                "a running sandbox cannot be given another; `holdfast stop {}` ends it",
+                sandbox.unwrap_or_default()
+            )
+        };
+        match thing {
+            Thing::Chain(_) | Thing::Shared(..) => self.network.build(),
+            Thing::Link(_) | Thing::Address(_) => {
+                let port = self.network.ports().into_iter().find(|port| port.sandbox.as_deref() == sandbox);
+                port.map_or(Ok(()), |port| self.network.plug_again(&port)).with_context(for_good)
+            }
+            _ => bail!(for_good()),
+        }
+    }
+}
+
+fn remove_unless_mounted_in(dir: &std::path::Path) -> Result<()> {
+    ensure!(
+        mount::points_below(dir)?.is_empty(),
+        "something that is not the agent's is mounted in it; unmount that"
+    );
+    files::remove(dir)
+}
