@@ -3,7 +3,7 @@ CARGO ?= cargo
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build deps run run-vm test lint install
+.PHONY: build deps run run-vm test lint install deb
 .NOTPARALLEL:
 
 build:
@@ -37,9 +37,7 @@ lint:
 
 # Does not build, so that it can run under sudo, which has no cargo.
 install:
-	@test -x $(BINARY) || { echo 'run `make build` first' >&2; exit 1; }
-	install -D -m 755 $(BINARY) $(DESTDIR)$(PREFIX)/bin/holdfast
-	install -d $(DESTDIR)$(PREFIX)/lib/systemd/system
-	for unit in systemd/*.service; do \
-	    sed 's|/usr/local/bin/|$(PREFIX)/bin/|' $$unit >$(DESTDIR)$(PREFIX)/lib/systemd/system/$${unit##*/}; \
-	done
+	@PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' scripts/install $(BINARY)
+
+deb: build
+	@scripts/build-deb $(BINARY) $(or $(CARGO_TARGET_DIR),target)/deb

@@ -22,7 +22,9 @@ BOOT_SECONDS = 180
 class Vm:
     """A guest with holdfast and runsc installed. Files in `share` are in its /share."""
 
-    def __init__(self, binary: Path, cpu: str = "max", kernel_arguments: Sequence[str] = ()) -> None:
+    def __init__(
+        self, binary: Path, cpu: str = "max", kernel_arguments: Sequence[str] = (), may_reboot: bool = False
+    ) -> None:
         runsc = shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
         if runsc is None:
             raise FileNotFoundError("runsc is not installed; run `make deps`")
@@ -49,7 +51,7 @@ class Vm:
             [
                 "qemu-system-x86_64",
                 "-nodefaults",
-                "-no-reboot",
+                *([] if may_reboot else ["-no-reboot"]),
                 *itertools.chain(*options.items()),
                 *serial_ports,
             ],
@@ -108,6 +110,12 @@ class Vm:
 
     def run(self, script: str, seconds: float = 300) -> "subprocess.CompletedProcess[str]":
         return self.finish(self.start(script), seconds)
+
+    def reset(self) -> None:
+        """As a power cut would, for a guest that may reboot."""
+        (self.share / "ready").unlink()
+        self.start("echo b >/proc/sysrq-trigger")
+        self._wait_until((self.share / "ready").exists, BOOT_SECONDS)
 
     def start_demo(self) -> str:
         shutil.copy(REPO / "scripts/demo", self.share)
