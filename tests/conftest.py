@@ -1,6 +1,7 @@
 """The test process is the node. tests/run gives it namespaces of its own, and this checks that."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,16 @@ from support import images  # noqa: E402
 from support.agent import Agent  # noqa: E402
 from support.outside import RESOLVER, Outside  # noqa: E402
 from support.pki import Authority  # noqa: E402
-from support.system import sh  # noqa: E402
+from support.system import HAS_CGROUP_V2, sh  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
 def isolation(tmp_path_factory):
     if any(link["addr_info"] for link in json.loads(sh("ip -j address"))):
         pytest.exit("these tests change the network and the mounts; start them with `make test`", 2)
+    for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
+        del os.environ[name]
+    os.environ["DOCKER_CONFIG"] = str(tmp_path_factory.mktemp("docker"))
     resolv_conf = tmp_path_factory.mktemp("etc") / "resolv.conf"
     resolv_conf.write_text(f"nameserver {RESOLVER}\n")
     # On many hosts /etc/resolv.conf is a link into /run.
@@ -71,8 +75,31 @@ def agent(tmp_path_factory, outside):
 
 
 @pytest.fixture
-def new_agent(tmp_path_factory, outside):
+def small_disk(tmp_path_factory):
+    """256 MiB of ext4."""
+    home = tmp_path_factory.mktemp("disk")
+    sh(f"cd {home}; mkdir mounted; mkfs.ext4 -q -b 4096 -N 8192 image 256M; mount -o loop image mounted")
+    yield home / "mounted"
+    sh(f"cd {home}; umount --lazy mounted; rm image")
+
+
+@pytest.fixture
+def own_cgroup():
+    """A cgroup v2 group. On a hybrid host it has no controller, and only this mount namespace sees it there."""
+    if not HAS_CGROUP_V2:
+        sh("mount -t cgroup2 none /sys/fs/cgroup")
+    group = Path(f"/sys/fs/cgroup/tests-{os.getpid()}")
+    group.mkdir()
+    yield group
+    sh(f"find {group} -depth -type d -delete" + ("" if HAS_CGROUP_V2 else "; umount /sys/fs/cgroup"))
+
+
+@pytest.fixture
+def new_agent(request, tmp_path_factory, outside):
     """Makes agents for one test, not yet started."""
+    # The agents are to be closed before these are taken away.
+    for name in {"small_disk", "own_cgroup"} & set(request.fixturenames):
+        request.getfixturevalue(name)
     made = []
 
     def make(config="", **options):

@@ -3,17 +3,15 @@
 import json
 import os
 import pty
-import socket
-import subprocess
 import tarfile
 import uuid
 
 import pytest
 
-from support import images
+from support import images, registries
 from support.images import directory, entry, hardlink, layer, oci_image, symlink
-from support.system import sh, wait_for
-from vm import ASSETS
+from support.registries import copy
+from support.system import sh
 
 REGISTRY = "127.0.0.1:5000"
 
@@ -29,25 +27,8 @@ def fresh(tmp_path, busybox_layer):
 
 @pytest.fixture
 def registry(tmp_path):
-    config = {
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": str(tmp_path / "store")}},
-        "http": {"addr": REGISTRY},
-    }
-    (tmp_path / "registry.yml").write_text(json.dumps(config))
-    command = [ASSETS / "registry/docker-registry", "serve", tmp_path / "registry.yml"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        with socket.socket() as knock:
-            wait_for(lambda: knock.connect_ex(("127.0.0.1", 5000)) == 0)
+    with registries.registry(tmp_path, REGISTRY) as server:
         yield server
-        server.kill()
-
-
-def copy(layout, destination, *options):
-    sh(
-        f"skopeo --insecure-policy copy --dest-tls-verify=false {' '.join(options)} oci:{layout} {destination}"
-    )
-    return destination
 
 
 def assert_refused(agent, image, *words):
@@ -247,4 +228,4 @@ def test_a_large_image_is_streamed_and_shows_progress_on_a_terminal(new_agent, t
     os.set_blocking(master, False)
     assert b"layer 2 of 2" in os.read(master, 1 << 16)
     os.close(master), os.close(slave)
-    assert int(sh(f"grep VmHWM /proc/{agent.process.pid}/status").split()[1]) < 100 << 10
+    assert agent.memory("VmHWM") < 100 << 20

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from support import sandboxed
+from support.agent import runsc_wrapper
 from support.outside import MOCK, WEB
 from support.sandboxed import exchange
 
@@ -76,3 +77,23 @@ def test_an_address_outlasts_its_ttl_and_a_change_of_the_record_and_so_does_a_do
 def test_the_time_for_a_head_counts_from_its_first_byte(results):
     assert results["preconnected"] == "HTTP/1.1 200 OK\r\n\r\n"
     assert "403 Forbidden" in results["unfinished"] and "limit of 10 s" in results["unfinished"]
+
+
+def test_a_runsc_that_begins_to_hang_loses_its_proofs_and_earns_them_back(new_agent, tmp_path, busybox):
+    storage = "RUNSC_EPHEMERAL_STORAGE_HARD_LIMIT"
+    runsc = runsc_wrapper(tmp_path / "runsc", f"[[ -e {tmp_path}/hang && $* == *create* ]] && sleep 300")
+    agent = new_agent(f'runsc = "{runsc}"').start()
+    neighbour = agent.detach(busybox, "sleep 600")
+    (tmp_path / "hang").touch()
+    with agent.popen("run", busybox, "true") as run:
+        withdrawn = agent.wait_for_reason(storage, "DEPENDENCY_UNAVAILABLE", seconds=44)
+        assert "runsc seems to hang" in withdrawn["seen"] and run.poll() is None
+        assert agent.capability("STRICT_EGRESS_ENFORCEMENT")["state"] == "UNAVAILABLE"
+        assert "runsc seems to hang" in agent.run(busybox, "true").stderr
+        assert run.wait(60) == 125 and "runsc create did not answer within 45 s" in run.stderr.read()
+    (tmp_path / "hang").unlink()
+    agent.wait_for_reason(storage, "AVAILABLE", seconds=120)
+    assert (
+        agent.output(busybox, "echo ran", "--deny-all") == "ran\n"
+        and agent.sandbox(neighbour)["state"] == "ACTIVE"
+    )

@@ -8,20 +8,14 @@ import pytest
 from support import images
 from support.agent import BINARY, capabilities
 from support.contract import assert_valid_status
+from support.guest import BUSYBOX, GROUPS, output
 from support.system import sh, wait_for
 from vm import REPO, Vm
 
 MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
-BUSYBOX, DEBIAN = "oci:/share/busybox", "oci:/share/debian"
-GROUPS = "/sys/fs/cgroup/system.slice/holdfast-cgroup.service/holdfast-*/sandboxes"
+DEBIAN = "oci:/share/debian"
 TOUCH = "print(len(b'x' * ({} << 20)) >> 20)"
-
-
-def output(vm, script):
-    done = vm.run(f"set -e\n{script}")
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def found_by(vm, command):
@@ -148,6 +142,18 @@ class TestWithCgroupV2:
         )
         assert found["CGROUP_V2_MEMORY_CONTROLLER"]["state"] == "AVAILABLE"
         assert found[MEMORY]["state"] == "UNAVAILABLE" and words in found[MEMORY]["seen"]
+
+    def test_xfs_with_no_file_types_is_named_and_with_them_works(self, node):
+        """Field case 27. The state on overlayfs is in test_self_tests.py."""
+        for name, options in [("old", "-m crc=0 -n ftype=0"), ("new", "")]:
+            sh(f"cd {node.share}; truncate -s 320M {name}; mkfs.xfs -q {options} {name}")
+            output(
+                node, f"cp --sparse=always /share/{name} /{name}.xfs; mount -m -o loop /{name}.xfs /{name}"
+            )
+            found = found_by(node, f"HOLDFAST_STATE_DIR=/{name} holdfast probe --json; umount /{name}")
+            upper, storage = found["FILESTORE_OVERLAYFS_UPPER"], found["RUNSC_EPHEMERAL_STORAGE_HARD_LIMIT"]
+            assert storage["state"] == ("AVAILABLE" if name == "new" else "UNAVAILABLE"), storage
+            assert name == "new" or ("(xfs)" in upper["seen"] and "ftype=1" in upper["mend"])
 
     def test_the_demo_and_that_nothing_is_left(self, node):
         output(node, "systemctl stop holdfast")

@@ -1,5 +1,7 @@
 """An agent under test, and its command line."""
 
+import http.client
+import itertools
 import json
 import os
 import shutil
@@ -9,11 +11,13 @@ from datetime import datetime
 from pathlib import Path
 
 import grpc
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from .images import Shared
-from .system import processes_mentioning, wait_for
+from .system import footprint, processes_mentioning, sh, wait_for
 
 BINARY = Path(os.environ["HOLDFAST_BINARY"])
+PORTS = itertools.count(19000)
 RUNSC = shutil.which("runsc")
 
 
@@ -40,7 +44,10 @@ class Agent:
         self.state_dir = state_dir or home / "state"
         self.socket, self.log, self.config = home / "sock", home / "log", home / "config.toml"
         self.config.write_text(f'node_id = "n1"\nstate_dir = "{self.state_dir}"\n{config}\n')
-        self.env = {"HOLDFAST_SOCKET": str(self.socket)}
+        self.port = next(PORTS)
+        port = {} if "metrics.listen" in config else {"HOLDFAST_METRICS_LISTEN": str(self.port)}
+        self.env = {"HOLDFAST_SOCKET": str(self.socket)} | port
+        self.in_gateway = f"nsenter --net={self.state_dir}/network/gateway"
         self.variables = {name: str(value) for name, value in variables.items()}
         self.process = None
 
@@ -118,6 +125,45 @@ class Agent:
 
     def sandbox(self, sandbox_id):
         return next(sandbox for sandbox in self.ps("--all") if sandbox["id"] == sandbox_id)
+
+    def images(self):
+        return json.loads(self.cli("images", "--json").stdout)
+
+    def get(self, path):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        """By the name and the labels' values, as Prometheus's own strict parser reads them."""
+        samples = [
+            one
+            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for one in family.samples
+        ]
+        return {" ".join([one.name, *one.labels.values()]): one.value for one in samples}
+
+    def memory(self, field, pid=None):
+        return int(sh(f"grep {field} /proc/{pid or self.process.pid}/status").split()[1]) << 10
+
+    def descriptors(self, pid=None):
+        return len(os.listdir(f"/proc/{pid or self.process.pid}/fd"))
+
+    def footprint(self):
+        """What it holds while it runs, in a form that a restart does not change."""
+        # The last of the probes' own namespaces is made a round after the start.
+        last = self.state_dir / "scratch/egressd_strict_egress_self_test"
+        wait_for(lambda: "default" in sh(f"nsenter --net={last} ip route 2>/dev/null || :"))
+        inside = "ip -o link | wc -l; ip neighbour show nud permanent | wc -l; nft list chains | wc -l"
+        found = footprint(self.state_dir)
+        groups = [path.name for path in Path("/sys/fs/cgroup").glob(f"tests-{os.getpid()}/**/")]
+        return found | {
+            "mounts": sorted(line.split()[1] for line in found["mounts"]),
+            "loop devices": sorted(found["loop devices"]),
+            "gateway": sh(f"{self.in_gateway} sh -c '{inside}'"),
+            "cgroups": sorted(groups),
+        }
 
     def latest(self):
         return self.ps("--all")[0]["id"]

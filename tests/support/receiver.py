@@ -21,6 +21,7 @@ ENVELOPE = {
         1: "instance string",
         2: "sequence int64",
         5: "components Components",
+        7: "state int32",
         8: "labels Label repeated",
         9: "snapshot .axern.control.capability.v1.CapabilitySnapshot",
         10: f"capacity {QUANTITY}",
@@ -75,14 +76,14 @@ class Report:
 
 
 class Receiver:
-    def __init__(self, port=0, credentials=None):
+    def __init__(self, port=0, credentials=None, host="127.0.0.1"):
         self.reports = []
         method = grpc.unary_unary_rpc_method_handler(self._receive, Request.FromString)
         service = grpc.method_handlers_generic_handler(
             "axern.private.control.node.v1.NodeControl", {"ReportNode": method}
         )
         self._server = grpc.server(ThreadPoolExecutor(2), handlers=[service])
-        address = f"127.0.0.1:{port}"
+        address = f"{host}:{port}"
         self.port = (
             self._server.add_secure_port(address, credentials)
             if credentials

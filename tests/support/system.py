@@ -1,5 +1,6 @@
 """Small helpers for commands, waiting, and what the kernel holds."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -38,7 +39,10 @@ def processes_mentioning(path):
 
 def footprint(state_dir):
     """All that an agent with this state directory could leave on the host."""
-    loops = [path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file") if path.exists()]
+    loops = []
+    for path in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with contextlib.suppress(OSError):
+            loops.append(path.read_text())
     return {
         "mounts": [
             line for line in Path("/proc/self/mounts").read_text().splitlines() if str(state_dir) in line

@@ -1,0 +1,55 @@
+"""What `make install` puts where, and that what an earlier release stored still opens."""
+
+import json
+import re
+import tarfile
+
+from axern.control.environment.v1 import environment_pb2 as environments
+from axern.control.environment.v1.environment_pb2_grpc import EnvironmentControlStub
+
+from support.agent import BINARY, holdfast
+from support.system import sh
+from vm import REPO
+
+
+def test_each_command_has_a_man_page_and_completions_and_a_configuration_is_kept(tmp_path):
+    install = f"make -C {REPO} install BINARY={BINARY} DESTDIR={tmp_path} PREFIX=/opt/hf"
+    sh(install)
+    root, config = tmp_path / "opt/hf", tmp_path / "etc/holdfast/config.toml"
+    assert config.read_text() == (REPO / "packaging/config.toml").read_text()
+    config.write_text("mine")
+    sh(install)
+    assert config.read_text() == "mine"
+    assert set(re.findall("ExecStart=(\\S+)", sh(f"cat {root}/lib/systemd/system/*"))) == {
+        "/opt/hf/bin/holdfast"
+    }
+
+    commands = set(re.findall(r"^  ([a-z-]+) ", holdfast("--help").stdout, re.MULTILINE)) - {"help", "-h,"}
+    assert {"run", "check", "support-bundle"} <= commands
+    for page in ["holdfast", "holdfast-images-rm", *(f"holdfast-{command}" for command in commands)]:
+        assert "SYNOPSIS" in sh(f"groff -man -Tutf8 -P-cbou {root}/share/man/man8/{page}.8"), page
+
+    def completed(*words):
+        script = f"source {root}/share/bash-completion/completions/holdfast; COMP_WORDS=(holdfast {' '.join(words)})"
+        call = f"COMP_CWORD={len(words)}; _holdfast holdfast {words[-1]} holdfast; echo ${{COMPREPLY[@]}}"
+        return set(sh(f"{script}; {call}").split())
+
+    assert {word for word in completed("''") if not word.startswith("-")} == commands
+    assert completed("check", "--r") == {"--repair"}
+    assert all(list(root.glob(f"share/{shell}/*/*holdfast*")) for shell in ("zsh", "fish"))
+
+
+def test_a_state_directory_of_format_1_opens_whole(new_agent):
+    """As the first release left it, less its images, beside what that release's commands printed."""
+    agent = new_agent('retention.time = "3650d"')
+    with tarfile.open(REPO / "tests/golden/format-1.tar.gz") as archive:
+        archive.extractall(agent.state_dir, filter="data")
+    printed = json.loads((REPO / "tests/golden/format-1.json").read_text())
+    agent.start()
+    assert agent.ps("--all") == printed["ps"]
+    for sandbox, expected in printed["sandboxes"].items():
+        assert {"logs": agent.cli("logs", sandbox).stdout, "egress": agent.egress_log(sandbox)} == expected
+    with agent.channel() as channel:
+        request = environments.GetEnvironmentRequest(environment_id=printed["environment"])
+        assert EnvironmentControlStub(channel).GetEnvironment(request).environment.labels == {"team": "a"}
+    assert agent.cli("check").returncode == 0 and "makes no sense" not in agent.log.read_text()

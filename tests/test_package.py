@@ -1,0 +1,199 @@
+"""The .deb's whole life under systemd, in an emulated guest. The tests are steps, and run in order."""
+
+import json
+import shlex
+
+import pytest
+
+from support import images
+from support.agent import BINARY, capabilities
+from support.contract import assert_valid_status
+from support.guest import BUSYBOX, GROUPS, output
+from support.system import sh
+from vm import REPO, Vm
+
+# It asks for an allowed name and a denied one for ever, and at SIGTERM for more memory than it may have.
+WORKLOAD = """
+trap 'dd if=/dev/zero of=/dev/null bs=400M count=1; exit' TERM
+while :; do wget -qO- api.test/allowed; wget -qO- 198.51.100.10/denied 2>/dev/null; sleep 3; done
+"""
+# A test host in the guest: it serves both paths to whoever reaches it, and logs each request.
+OUTSIDE = """
+ip netns add outside
+ip link add uplink up type veth peer eth0 netns outside
+ip address add 198.51.100.1/24 dev uplink
+ip -n outside address add 198.51.100.10/24 dev eth0
+ip -n outside link set eth0 up
+mkdir -p /www; echo allowed >/www/allowed; echo denied >/www/denied
+systemd-run -q -p NetworkNamespacePath=/run/netns/outside -p StandardError=append:/requests busybox httpd -f -vv -h /www
+systemd-run -q -p NetworkNamespacePath=/run/netns/outside dnsmasq -k -R --address=/api.test/198.51.100.10 --local=/test/
+"""
+LEFTOVERS = """
+find /sys/fs/cgroup -name 'holdfast-??????' -o -regex '.*/sandboxes/[0-9a-f]*'
+grep holdfast /proc/mounts || :
+losetup
+nft list tables
+pgrep -a 'runsc|holdfast|exe' || :
+ip -o link | grep ' hf' || :
+"""
+
+
+@pytest.fixture(scope="module")
+def vm(busybox_layer):
+    with Vm(BINARY, may_reboot=True) as guest:
+        images.oci_image(guest.share / "busybox", [busybox_layer])
+        for version in ("1", "2"):
+            sh(
+                f"mv $(VERSION={version} {REPO}/scripts/build-deb {BINARY} {guest.share}) {guest.share}/{version}.deb"
+            )
+        output(guest, f"rm /usr/local/bin/holdfast\n{OUTSIDE}")
+        yield guest
+
+
+def document(vm, command):
+    return json.loads(vm.run(f"holdfast {command} --json").stdout)
+
+
+def start_sandbox(vm):
+    flags = "--memory 128Mi --ephemeral-storage 32Mi --allow-domain api.test"
+    return output(vm, f"holdfast run -d {flags} {BUSYBOX} sh -c {shlex.quote(WORKLOAD)}").strip()
+
+
+def pid_of(vm, unit):
+    return int(output(vm, f"systemctl show --value -p MainPID {unit}"))
+
+
+def assert_traffic_flows(vm):
+    output(
+        vm,
+        ": >/requests; timeout 90 sh -c 'until [ $(grep -c url:/allowed /requests) -ge 2 ]; do sleep 1; done'",
+    )
+    assert "denied" not in output(vm, "cat /requests")
+
+
+def assert_alive_and_limited(vm):
+    [sandbox] = document(vm, "ps")
+    assert {one["state"] for one in sandbox["conditions"]} == {"HEALTHY"}, sandbox
+    limits = output(vm, f"cd {GROUPS}/{sandbox['id']}; cat memory.max memory.swap.max memory.oom.group")
+    assert limits.split() == [str(128 << 20), "0", "1"]
+    assert_traffic_flows(vm)
+    return sandbox["id"]
+
+
+def await_successor(vm, pid):
+    state = "systemctl show --value -p MainPID -p ActiveState holdfast | xargs"
+    output(vm, f"until [[ $({state}) == *' active' && $({state}) != '{pid} '* ]]; do sleep 2; done")
+
+
+def test_install_and_start(vm):
+    output(vm, "dpkg -i /share/1.deb")
+    assert vm.run("systemctl is-enabled holdfast; systemctl is-active holdfast").stdout.split() == [
+        "enabled",
+        "inactive",
+    ]
+    assert vm.run("systemd-analyze verify --man=no /usr/lib/systemd/system/holdfast*").stderr == ""
+    assert output(vm, "lsmod | grep -E '^(erofs|overlay|bridge|nf_tables) ' || :") == ""
+    output(vm, """sed -i 's/^#upstream_dns.*/upstream_dns = ["198.51.100.10"]/' /etc/holdfast/config.toml""")
+    output(vm, "systemctl start holdfast; holdfast status")
+    sandbox = start_sandbox(vm)
+    assert assert_alive_and_limited(vm) == sandbox
+    assert (
+        output(vm, "busybox wget -qO- 127.0.0.1:9477/ready; holdfast check")
+        == "ok\nThe records and the kernel agree.\n"
+    )
+    assert output(vm, "systemctl show --value -p StatusText holdfast") == "Ready. Sandboxes: 1\n"
+    entry = json.loads(output(vm, f"journalctl -o json HOLDFAST_SANDBOX={sandbox}"))
+    assert (entry["MESSAGE"], entry["PRIORITY"]) == (f"sandbox {sandbox} is running {BUSYBOX}", "6")
+
+
+def test_egressd_is_confined_in_its_own_unit_and_comes_back(vm):
+    before = pid_of(vm, "holdfast-egressd")
+    facts = dict(line.split(":\t") for line in output(vm, f"grep ':\t' /proc/{before}/status").splitlines())
+    assert (facts["Uid"].split(), int(facts["CapPrm"], 16), facts["Seccomp"]) == (["60900"] * 4, 0, "2")
+    for unit in ("holdfast-egressd", "holdfast-cgroup"):
+        verdict = output(vm, f"systemd-analyze security {unit} | tail -1")
+        assert " OK " in verdict or " SAFE " in verdict, verdict
+    output(vm, f"kill -9 {before}")
+    assert_alive_and_limited(vm)
+    assert pid_of(vm, "holdfast-egressd") not in (0, before)
+
+
+def test_daemon_reload_and_restart(vm):
+    """Field case 23."""
+    others = [pid_of(vm, unit) for unit in ("holdfast-cgroup", "holdfast-egressd")]
+    output(vm, "systemctl daemon-reload; systemctl daemon-reexec")
+    assert_alive_and_limited(vm)
+    output(vm, "systemctl stop holdfast")
+    assert_traffic_flows(vm)
+    output(vm, "systemctl restart holdfast")
+    assert_alive_and_limited(vm)
+    assert [pid_of(vm, unit) for unit in ("holdfast-cgroup", "holdfast-egressd")] == others
+
+
+@pytest.mark.parametrize(("signal", "result"), [("KILL", "signal"), ("STOP", "watchdog")])
+def test_an_agent_that_is_killed_or_hangs_is_replaced(vm, signal, result):
+    pid = pid_of(vm, "holdfast")
+    output(vm, f"kill -{signal} {pid}")
+    await_successor(vm, pid)
+    assert f"Failed with result '{result}'" in output(vm, "journalctl -u holdfast")
+    assert_alive_and_limited(vm)
+
+
+def test_a_stepped_clock(vm):
+    """Field case 33."""
+    output(vm, f"holdfast run {BUSYBOX} true")
+    for step, words in [("-1 hour", "back by 1h"), ("+49 hours", "forward by 2days 1h")]:
+        output(vm, f"date -s '{step}'; sleep 7")
+        status = document(vm, "status")
+        assert_valid_status(status)
+        assert status["healthy"] and f"the clock was stepped {words}" in " ".join(status["warnings"]), status
+        assert (
+            capabilities(status)["NETWORK_BRIDGE"]["ageSeconds"] < 15 and len(document(vm, "ps --all")) == 2
+        )
+    output(vm, "date -s '-48 hours'")
+
+
+def test_upgrade(vm):
+    agent, holder = pid_of(vm, "holdfast"), pid_of(vm, "holdfast-cgroup")
+    output(vm, "dpkg -i /share/2.deb")
+    assert pid_of(vm, "holdfast") not in (0, agent) and pid_of(vm, "holdfast-cgroup") == holder
+    assert_alive_and_limited(vm)
+    [mend] = [
+        one.split("sudo ")[1] for one in document(vm, "status")["warnings"] if "egressd is from before" in one
+    ]
+    output(vm, mend)
+    sandbox = assert_alive_and_limited(vm)
+    assert "egressd is from before" not in vm.run("holdfast status").stdout
+    output(vm, "timeout 90 sh -c 'until holdfast status; do sleep 3; done'")
+    output(vm, f"holdfast status; holdfast check; holdfast stop -t 90 {sandbox}")
+    assert [one["diagnostic"] for one in document(vm, "ps --all") if one["id"] == sandbox] == [
+        "MEMORY_LIMIT_EXCEEDED"
+    ]
+
+
+def test_a_power_cut(vm):
+    sandbox = start_sandbox(vm)
+    assert_traffic_flows(vm)
+    output(vm, "sync")
+    vm.reset()
+    output(vm, f"{OUTSIDE}\nsystemctl start multi-user.target; holdfast status; holdfast check")
+    [lost] = [one for one in document(vm, "ps --all") if one["id"] == sandbox]
+    assert (lost["state"], lost["exitCode"], lost["message"]) == (
+        "STOPPED",
+        None,
+        "it was lost when the node rebooted",
+    )
+    assert output(vm, f"holdfast logs {sandbox}").startswith("allowed\n")
+    assert output(vm, f"ls /var/lib/holdfast/sandboxes/{sandbox}").split() == [
+        "egress",
+        "output",
+        "record.json",
+    ]
+    assert document(vm, "status")["capacity"]["committed"]["memoryBytes"] == 0
+
+
+def test_purge(vm):
+    start_sandbox(vm)
+    assert "Sandboxes killed: 1" in output(vm, "dpkg --purge holdfast")
+    files = "find /etc /usr /var/lib /run -xdev -name '*holdfast*'; systemctl list-units --all --no-legend 'holdfast*'"
+    assert output(vm, f"sleep 2{LEFTOVERS}{files}") == ""
