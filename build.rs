@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, fs, path::Path, process::Command};
 
-const PROTOS: [&str; 5] = [
+const PROTOS: [&str; 6] = [
+    "axern/control/admin/v1/node.proto",
     "axern/control/environment/v1/environment.proto",
     "axern/control/run/v1/run.proto",
     "axern/node/sandbox/v1/node.proto",

@@ -2,19 +2,23 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, egress_log, internal};
+use super::{Api, Replies, Reply, egress_log, internal, process};
 use crate::{
     egressd::log::{Cursor, suggest},
     host::blocking,
     input::text::printable,
     report::status,
     sandbox::{
-        check,
+        Handover, check,
         collect::{Cached, NotCached},
     },
-    wire::pb::agent::{self as pb, agent_server::Agent},
+    wire::pb::{
+        agent::{self as pb, agent_server::Agent},
+        run::CreateRunResponse,
+        sandbox::ProcessRequest,
+    },
 };
 
 #[tonic::async_trait]
@@ -34,11 +38,27 @@ impl Agent for Api {
         request: Request<pb::CheckAdmissionRequest>,
     ) -> Reply<pb::CheckAdmissionResponse> {
         let pb::CheckAdmissionRequest { config, rootfs_readonly, labels } = request.into_inner();
-        let (node, spec) = (self.node.clone(), self.spec(config, &labels, rootfs_readonly)?);
+        let (node, spec) = (self.node.clone(), self.spec(config, &labels, rootfs_readonly, Vec::new())?);
         self.warmed_up().await?;
         blocking(move || node.sandboxes.check(&spec, None, &node.book.refresh(&node.sandboxes.machine)))
             .await?;
         Ok(Response::new(pb::CheckAdmissionResponse {}))
+    }
+
+    async fn create_sandbox(&self, request: Request<pb::CreateSandboxRequest>) -> Reply<CreateRunResponse> {
+        let pb::CreateSandboxRequest { run, secret_env, secret_files, stdin, terminal } =
+            request.into_inner();
+        let (paths, secret_files) = secret_files.into_iter().unzip();
+        let handover =
+            Handover { secret_env, secret_files, has_input: stdin, terminal: terminal.map(process::size) };
+        self.start_run(run.unwrap_or_default(), paths, handover).await
+    }
+
+    async fn attach_input(
+        &self,
+        request: Request<Streaming<ProcessRequest>>,
+    ) -> Reply<pb::AttachInputResponse> {
+        self.attach(request.into_inner()).await.map(|()| Response::new(pb::AttachInputResponse {}))
     }
 
     async fn get_import_progress(

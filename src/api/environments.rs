@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, check_labels, internal};
+use super::{Api, Reply, check_labels, internal, pages};
 use crate::{
     capability::Platform,
     host::{blocking, clock, facts},
-    image::{Format, Reference},
+    image::{Format, Hold, Image, Reference},
     input::text::{clip, printable, quoted},
     sandbox::Environment,
     wire::{
@@ -17,7 +18,42 @@ use crate::{
     },
 };
 
+const MAX_ENVIRONMENTS: u32 = 4096;
+
+/// Each takes a thread, even while it only waits for another import of the same image.
+static IMPORTS: Semaphore = Semaphore::const_new(64);
+
 impl Api {
+    /// If the client goes away the import is called off, unless it is to `outlive` the call. The
+    /// SDK gives a call 30 s, and a large image must be there when it tries again.
+    pub(super) async fn import(&self, text: &str, outlive: bool) -> Result<(Image, Hold), Status> {
+        let about = format!("image {}", printable(&clip(text, 300)));
+        if self.is_remote && Reference::names_a_path(text) {
+            return Err(Status::permission_denied(format!(
+                "{about}: the node's own files can be named on its local socket only"
+            )));
+        }
+        let reference = Reference::parse(text, Path::exists)
+            .map_err(|cause| Status::invalid_argument(format!("{about}: {cause}")))?;
+        self.warmed_up().await?;
+        let format = if self.node.book.snapshot().has(Platform::ErofsLower) {
+            Format::Erofs
+        } else {
+            Format::Directory
+        };
+
+        let turn = IMPORTS.acquire().await;
+        let (node, text, progress) =
+            (self.node.clone(), text.to_owned(), self.node.sandboxes.machine.images.begin(text));
+        let _call_off = (!outlive).then(|| progress.cancelled.clone().drop_guard());
+        let importing =
+            blocking(move || (node.sandboxes.import(&text, &reference, format, &progress), turn).0);
+        let imported = self.stopping.run_until_cancelled(importing).await;
+        imported.ok_or_else(|| Status::unavailable("the agent is shutting down"))?.map_err(|error| {
+            Status::failed_precondition(format!("{about}: {}", printable(&format!("{error:#}"))))
+        })
+    }
+
     pub(super) async fn environment(&self, id: String) -> Result<Environment, Status> {
         let (store, missing) =
             (self.node.store.clone(), Status::not_found(format!("there is no environment {}", quoted(&id))));
@@ -31,38 +67,23 @@ impl EnvironmentControl for Api {
         &self,
         request: Request<pb::CreateEnvironmentRequest>,
     ) -> Reply<pb::CreateEnvironmentResponse> {
+        let has_deadline = request.metadata().contains_key("grpc-timeout");
         let pb::CreateEnvironmentRequest { spec, labels } = request.into_inner();
         let spec = spec.unwrap_or_default();
         let source = spec.image.unwrap_or_default();
         if !spec.template_id.is_empty() || !source.registry_credential_id.is_empty() {
             return Err(Status::unimplemented(
-                "this node has no templates or stored registry credentials; name a public or local image",
+                "this node has no templates or registry credentials by id; name an image, and log the node in to its registry",
             ));
         }
         check_labels(&spec.namespace, &labels)?;
-        let about = format!("image {}", printable(&clip(&source.r#ref, 300)));
-        let reference = Reference::parse(&source.r#ref, Path::exists)
-            .map_err(|cause| Status::invalid_argument(format!("{about}: {cause}")))?;
-
-        self.warmed_up().await?;
-        let format = if self.node.book.snapshot().has(Platform::ErofsLower) {
-            Format::Erofs
-        } else {
-            Format::Directory
-        };
-        let (node, progress) = (self.node.clone(), self.node.sandboxes.machine.images.begin(&source.r#ref));
-        let text = source.r#ref.clone();
-        // If the client goes away, this future is dropped, and the import with it.
-        let _call_off = progress.cancelled.clone().drop_guard();
-        let importing = blocking(move || node.sandboxes.import(&text, &reference, format, &progress));
-        let imported = self
-            .stopping
-            .run_until_cancelled(importing)
-            .await
-            .ok_or_else(|| Status::unavailable("the agent is shutting down"))?;
-        let (image, _hold) = imported.map_err(|error| {
-            Status::failed_precondition(format!("{about}: {}", printable(&format!("{error:#}"))))
-        })?;
+        let store = self.node.store.clone();
+        if blocking(move || store.count::<Environment>()).await.map_err(internal)? >= MAX_ENVIRONMENTS {
+            return Err(Status::resource_exhausted(format!(
+                "this node has {MAX_ENVIRONMENTS} environments, which is the limit; delete some"
+            )));
+        }
+        let (image, _hold) = self.import(&source.r#ref, has_deadline).await?;
 
         let environment = Environment {
             id: format!("env-{}", facts::random_id()),
@@ -86,6 +107,23 @@ impl EnvironmentControl for Api {
         Ok(Response::new(pb::GetEnvironmentResponse {
             environment: Some(wire::run::environment(&environment)),
         }))
+    }
+
+    async fn list_environments(
+        &self,
+        request: Request<pb::ListEnvironmentsRequest>,
+    ) -> Reply<pb::ListEnvironmentsResponse> {
+        let (filter, store) = (request.into_inner().filter.unwrap_or_default(), self.node.store.clone());
+        let mut all = blocking(move || store.all::<Environment>()).await.map_err(internal)?;
+        all.retain(|one| pages::matches(&filter.namespace, &filter.labels, &one.namespace, &one.labels));
+        let (environments, next_cursor) = pages::page(
+            all,
+            &filter.cursor,
+            filter.page_size,
+            |one| (one.created_ms, &one.id),
+            wire::run::environment,
+        )?;
+        Ok(Response::new(pb::ListEnvironmentsResponse { environments, next_cursor }))
     }
 
     async fn delete_environment(

@@ -1,31 +1,37 @@
-//! The gRPC services on the local socket, and the monitoring port.
+//! The gRPC services, on the local socket and over mutual TLS, and the monitoring port.
 
+mod admin;
 mod agent;
+mod archives;
+mod authority;
+mod connection;
 mod egress_log;
 mod environments;
+mod files;
 mod monitoring;
+mod node_sandbox;
 mod output;
+mod pages;
+mod process;
 mod runs;
+mod server;
 mod socket;
+pub mod tls;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use futures_util::stream::BoxStream;
+use nix::errno::Errno;
 pub use socket::Socket;
 use tokio_util::sync::CancellationToken;
-use tonic::{Response, Status, transport::Server};
+use tonic::{Code, Response, Status};
 
 use crate::{
     capability::admission::Refusal,
     input::text::printable,
     node::Node,
     report::control_plane::Link,
-    sandbox::{CreateError, LookupError},
-    wire::pb::{
-        agent::agent_server::AgentServer, environment::environment_control_server::EnvironmentControlServer,
-        run::run_control_server::RunControlServer, sandbox::node_sandbox_server::NodeSandboxServer,
-    },
+    sandbox::{CreateError, LookupError, session::SessionError},
 };
 
 /// Work that comes while the node is still testing itself waits this long for the result.
@@ -41,18 +47,11 @@ pub struct Api {
     pub link: Option<Arc<Link>>,
     /// Calls off the imports that are under way.
     pub stopping: CancellationToken,
+    /// Its clients come over TCP, and are not root on this machine.
+    pub is_remote: bool,
 }
 
 impl Api {
-    pub async fn serve(self, socket: &Socket) -> Result<()> {
-        let server = Server::builder()
-            .add_service(AgentServer::new(self.clone()))
-            .add_service(EnvironmentControlServer::new(self.clone()))
-            .add_service(RunControlServer::new(self.clone()))
-            .add_service(NodeSandboxServer::new(self));
-        Ok(server.serve_with_incoming(socket.connections()?).await?)
-    }
-
     async fn warmed_up(&self) -> Result<(), Status> {
         if self.node.book.ready_within(WARM_UP_TIME).await {
             Ok(())
@@ -99,5 +98,28 @@ impl From<LookupError> for Status {
             LookupError::Unknown(_) => Self::not_found(error.to_string()),
             LookupError::Ambiguous(_) => Self::invalid_argument(error.to_string()),
         }
+    }
+}
+
+/// The SDK turns these codes into its own exception types.
+impl From<SessionError> for Status {
+    fn from(error: SessionError) -> Self {
+        let code = match &error {
+            SessionError::NotRunning(_) => Code::FailedPrecondition,
+            SessionError::Busy => Code::ResourceExhausted,
+            SessionError::Silent(_) => Code::DeadlineExceeded,
+            SessionError::Broken => Code::Unavailable,
+            SessionError::Refused { errno, .. } => match Errno::from_raw(*errno) {
+                Errno::ENOENT => Code::NotFound,
+                Errno::EEXIST => Code::AlreadyExists,
+                Errno::EACCES | Errno::EPERM => Code::PermissionDenied,
+                Errno::EINVAL | Errno::ENAMETOOLONG => Code::InvalidArgument,
+                Errno::ENOSPC | Errno::EFBIG | Errno::EAGAIN | Errno::ENOMEM | Errno::EMFILE => {
+                    Code::ResourceExhausted
+                }
+                _ => Code::FailedPrecondition,
+            },
+        };
+        Self::new(code, error.to_string())
     }
 }

@@ -1,4 +1,4 @@
-//! `NodeSandbox`: reading a sandbox's output. It is read from disk only as fast as the client takes it.
+//! Reading a sandbox's output. It is read from disk only as fast as the client takes it.
 
 use std::{io::ErrorKind, sync::Arc};
 
@@ -12,7 +12,7 @@ use crate::{
     sandbox::{Sandbox, output_pin::Pin},
     wire::{
         ATTACHED,
-        pb::sandbox::{ReadOutputRequest, ReadOutputResponse, node_sandbox_server::NodeSandbox},
+        pb::sandbox::{ReadOutputRequest, ReadOutputResponse},
         signed,
     },
 };
@@ -72,11 +72,11 @@ impl Reader {
     }
 }
 
-#[tonic::async_trait]
-impl NodeSandbox for Api {
-    type ReadOutputStream = Replies<ReadOutputResponse>;
-
-    async fn read_output(&self, request: Request<ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
+impl Api {
+    pub(super) async fn output(
+        &self,
+        request: Request<ReadOutputRequest>,
+    ) -> Reply<Replies<ReadOutputResponse>> {
         let is_attached = request.metadata().contains_key(ATTACHED);
         let ReadOutputRequest { allocation_id, cursor, follow } = request.into_inner();
         let sandbox = self.node.sandboxes.find(&allocation_id)?;

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use prost::Message;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Reply, check_labels, internal};
+use super::{Api, Replies, Reply, check_labels, internal, pages};
 use crate::{
     host::blocking,
     input::text::quoted,
-    sandbox::{Order, Record, Spec},
+    sandbox::{
+        self, Handover, Order, Record, Spec,
+        mounts::{Mount, Source, allowed_host_dir},
+    },
     wire::{
         self,
         execution::{self, Labels},
@@ -21,20 +23,20 @@ use crate::{
     },
 };
 
-const MAX_PAGE_SIZE: usize = 200;
-/// A page closes at this size, which keeps it under the 4 MiB that gRPC clients accept.
-const PAGE_BYTES: usize = 1 << 20;
-
 impl Api {
     pub(super) fn spec(
         &self,
         config: Option<ExecutionConfig>,
         labels: &Labels,
         read_only: bool,
+        secret_paths: Vec<String>,
     ) -> Result<Spec, Status> {
         let (config, node) = (config.unwrap_or_default(), &self.node.config);
-        if let Some(feature) = execution::unsupported(&config) {
-            return Err(Status::unimplemented(format!("this node does not support {feature}")));
+        // Ignoring them would run the workload without something that it asked for.
+        if !config.secret_env.is_empty() || !config.secret_files.is_empty() {
+            return Err(Status::unimplemented(
+                "this node stores no secrets, so it has none by id; `holdfast run --secret-env` passes one by value",
+            ));
         }
         let mut selector = config.placement.iter().flat_map(|placement| &placement.node_selector);
         if let Some((name, value)) = selector.find(|(name, value)| node.labels.get(*name) != Some(value)) {
@@ -43,9 +45,49 @@ impl Api {
                 quoted(&format!("{name}={value}"))
             )));
         }
-        execution::decode(config, labels, read_only)
-            .and_then(|request| Spec::new(request, &node.sandbox))
+        let request = execution::decode(config, labels, read_only).map_err(Status::invalid_argument)?;
+        if request.host_network && !node.sandbox.allow_host_network {
+            return Err(Status::permission_denied(
+                "host networking is off on this node; sandbox.allow_host_network turns it on",
+            ));
+        }
+        Spec::new(sandbox::Request { secret_paths, ..request }, &node.sandbox)
             .map_err(Status::invalid_argument)
+    }
+
+    pub(super) async fn start_run(
+        &self,
+        request: pb::CreateRunRequest,
+        secret_paths: Vec<String>,
+        handover: Handover,
+    ) -> Reply<pb::CreateRunResponse> {
+        let pb::CreateRunRequest { namespace, environment_id, config, labels } = request;
+        check_labels(&namespace, &labels)?;
+        let environment = self.environment(environment_id).await?;
+        let spec = self.spec(config, &labels, environment.read_only, secret_paths)?;
+        self.warmed_up().await?;
+        let (mut mounts, mut holds) = (Vec::new(), Vec::new());
+        for wanted in &spec.request.mounts {
+            let source = match wanted.host_dir() {
+                Some(dir) => {
+                    Source::Host(allowed_host_dir(dir, &self.node.config).map_err(Status::permission_denied)?)
+                }
+                None => self
+                    .import(&wanted.image, false)
+                    .await
+                    .map(|(image, hold)| (Source::Image(image), holds.push(hold)).0)?,
+            };
+            mounts.push(Mount { target: wanted.target.clone(), source });
+        }
+        let (node, order) = (
+            self.node.clone(),
+            Order { spec, environment: Some(environment), namespace, labels, mounts, handover },
+        );
+        let sandbox = blocking(move || {
+            (node.sandboxes.create(order, &node.book.refresh(&node.sandboxes.machine)), holds).0
+        })
+        .await?;
+        Ok(Response::new(pb::CreateRunResponse { run: self.run(&sandbox.record()) }))
     }
 
     fn run(&self, record: &Record) -> Option<pb::Run> {
@@ -53,27 +95,12 @@ impl Api {
     }
 }
 
-/// Sorts as the runs were created, and serves as the cursor.
-fn position(record: &Record) -> String {
-    format!("{:020}-{}", record.created_ms, record.id)
-}
-
 #[tonic::async_trait]
 impl RunControl for Api {
     type WatchRunStream = Replies<pb::WatchRunResponse>;
 
     async fn create_run(&self, request: Request<pb::CreateRunRequest>) -> Reply<pb::CreateRunResponse> {
-        let pb::CreateRunRequest { namespace, environment_id, config, labels } = request.into_inner();
-        check_labels(&namespace, &labels)?;
-        let environment = self.environment(environment_id).await?;
-        let spec = self.spec(config, &labels, environment.read_only)?;
-        self.warmed_up().await?;
-        let (node, order) =
-            (self.node.clone(), Order { spec, environment: Some(environment), namespace, labels });
-        let sandbox =
-            blocking(move || node.sandboxes.create(order, &node.book.refresh(&node.sandboxes.machine)))
-                .await?;
-        Ok(Response::new(pb::CreateRunResponse { run: self.run(&sandbox.record()) }))
+        self.start_run(request.into_inner(), Vec::new(), Handover::default()).await
     }
 
     async fn get_run(&self, request: Request<pb::GetRunRequest>) -> Reply<pb::GetRunResponse> {
@@ -104,25 +131,17 @@ impl RunControl for Api {
         let filter = request.into_inner().filter.unwrap_or_default();
         let mut records = self.node.sandboxes.records();
         records.retain(|record| {
-            (filter.namespace.is_empty() || filter.namespace == record.namespace)
+            pages::matches(&filter.namespace, &filter.labels, &record.namespace, &record.labels)
                 && (filter.statuses.is_empty() || filter.statuses.contains(&wire::run::status(record).into()))
-                && filter.labels.iter().all(|(name, value)| record.labels.get(name) == Some(value))
-                && (filter.cursor.is_empty() || position(record) < filter.cursor)
         });
-        records.sort_by_cached_key(|record| std::cmp::Reverse(position(record)));
-        let size = usize::try_from(filter.page_size)
-            .ok()
-            .filter(|size| (1..MAX_PAGE_SIZE).contains(size))
-            .unwrap_or(MAX_PAGE_SIZE);
-        let (mut page, mut bytes) = (pb::ListRunsResponse::default(), 0);
-        for record in &records {
-            page.runs.extend(self.run(record).inspect(|run| bytes += run.encoded_len()));
-            if (page.runs.len() == size || bytes >= PAGE_BYTES) && page.runs.len() < records.len() {
-                page.next_cursor = position(record);
-                break;
-            }
-        }
-        Ok(Response::new(page))
+        let (runs, next_cursor) = pages::page(
+            records,
+            &filter.cursor,
+            filter.page_size,
+            |record| (record.created_ms, &record.id),
+            |record| wire::run::run(record, &self.node.config),
+        )?;
+        Ok(Response::new(pb::ListRunsResponse { runs, next_cursor }))
     }
 
     async fn cancel_run(&self, request: Request<pb::CancelRunRequest>) -> Reply<pb::CancelRunResponse> {

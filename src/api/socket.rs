@@ -1,7 +1,7 @@
 //! The local socket. Whoever can use it can read any file as an image, so it is for root alone.
 
 use std::{
-    fs, io,
+    fs,
     os::unix::{
         fs::{FileTypeExt, PermissionsExt},
         net::{UnixListener, UnixStream},
@@ -10,7 +10,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
+use axum::Router;
+
+use super::connection::{self, ACCEPT_PAUSE};
 
 /// Removes its file when it is dropped, and the directory if it made that.
 pub struct Socket {
@@ -51,13 +53,17 @@ impl Socket {
     }
 
     /// The file's mode keeps others out; the peer's id is checked in case someone widens it.
-    pub(super) fn connections(
-        &self,
-    ) -> io::Result<impl Stream<Item = io::Result<tokio::net::UnixStream>> + use<>> {
-        let incoming = UnixListenerStream::new(self.listener.try_clone()?.try_into()?);
-        Ok(incoming.filter(|stream| {
-            stream.as_ref().map_or(true, |stream| stream.peer_cred().is_ok_and(|peer| peer.uid() == 0))
-        }))
+    pub(super) async fn serve(&self, routes: Router) -> Result<()> {
+        let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) => {
+                    tokio::spawn(connection::attend_local(stream, routes.clone()));
+                }
+                Ok(_) => {}
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
     }
 }
 

@@ -47,12 +47,16 @@ async fn copy_output(client: &Client, request: Request<ReadOutputRequest>) -> Re
             is_whole = false;
             terminal::complain("[output was cut here; the node keeps at most sandbox.max_output of it]");
         }
-        // Off this thread, which has signals and the connection to attend to while a reader is slow.
-        blocking(move || match message.stream() {
-            OutputStream::Stderr => std::io::stderr().write_all(&message.data),
-            _ => std::io::stdout().write_all(&message.data).and_then(|()| std::io::stdout().flush()),
-        })
-        .await?;
+        write(message.stream(), message.data).await?;
     }
     Ok(is_whole)
+}
+
+/// Off this thread, which has signals and the connection to attend to while a reader is slow.
+pub async fn write(stream: OutputStream, data: Vec<u8>) -> std::io::Result<()> {
+    blocking(move || match stream {
+        OutputStream::Stderr => std::io::stderr().write_all(&data),
+        _ => std::io::stdout().write_all(&data).and_then(|()| std::io::stdout().flush()),
+    })
+    .await
 }

@@ -2,9 +2,13 @@
 
 mod check;
 mod client;
+mod context;
+mod cp;
 mod drain;
 mod egress;
+mod exec;
 mod images;
+mod input;
 mod internal;
 mod logs;
 mod manual;
@@ -45,6 +49,10 @@ enum Command {
     Probe(probe::Arguments),
     /// Run a command from an image in a new sandbox
     Run(Box<run::Arguments>),
+    /// Run a further command in a running sandbox
+    Exec(exec::Arguments),
+    /// Copy files into or out of a running sandbox
+    Cp(cp::Arguments),
     /// List sandboxes
     Ps(ps::Arguments),
     /// Print a sandbox's output
@@ -62,6 +70,8 @@ enum Command {
     Drain(drain::Arguments),
     /// Take work again after a drain
     Resume,
+    /// Make a client's certificate and a context file, for the SDK over TCP
+    Context(context::Arguments),
     /// Gather what someone needs to diagnose this node into one file, with no secrets in it
     SupportBundle(support_bundle::Arguments),
     /// Kill every sandbox and remove all that the agent has made in the kernel, before uninstalling
@@ -76,8 +86,8 @@ enum Command {
 const BROKEN_PIPE: u8 = 141;
 
 pub fn main() -> ExitCode {
-    // `run` passes its workload's exit code on, so its own failures need a code that stands apart.
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    // `run` and `exec` pass a program's exit code on, so their own failures need a code that stands apart.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "exec");
     let (usage, failure) = if is_run { (run::NOT_STARTED, run::NOT_STARTED) } else { (2, 1) };
     let result = match Arguments::try_parse() {
         Ok(arguments) => dispatch(arguments.command),
@@ -99,6 +109,9 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Probe(arguments) => as_agent(probe::run(arguments)),
         Command::Status(arguments) => as_client(status::run(arguments)),
         Command::Run(arguments) => as_client(run::run(*arguments)),
+        Command::Exec(arguments) => as_client(exec::run(arguments)),
+        Command::Cp(arguments) => as_client(cp::run(arguments)),
+        Command::Context(arguments) => context::run(arguments),
         Command::Ps(arguments) => as_client(ps::run(arguments)),
         Command::Logs(arguments) => as_client(logs::run(arguments)),
         Command::Stop(arguments) => as_client(stop::run(arguments)),

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::terminal::{self, Interrupts};
 use crate::{
-    api::{Api, Socket},
+    api::{Api, Socket, tls},
     config::{self, Config},
     host::blocking,
     node::{self, Node},
@@ -28,6 +28,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     let config = Config::load(arguments.config.as_deref())?;
     let link = Link::new(&config.control_plane)?;
     node::require_root()?;
+    let listener = tls::Listener::for_clients(&config)?;
     if !config.state_dir.exists() {
         Socket::check_free(&config.socket)?;
     }
@@ -36,7 +37,8 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     config::misspelt_variables().iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let node = blocking(move || Node::start(config)).await?;
-    let api = Api { node: node.clone(), link: link.clone(), stopping: CancellationToken::new() };
+    let api =
+        Api { node: node.clone(), link: link.clone(), stopping: CancellationToken::new(), is_remote: false };
     let served = async {
         let socket = Socket::bind(&node.config.socket)?;
         let (id, version) = (&node.config.node_id, env!("CARGO_PKG_VERSION"));
@@ -50,7 +52,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         link.map(|link| tokio::spawn(link.run(node.clone())));
         tokio::spawn(once_ready(node.clone()));
         tokio::select! {
-            served = api.clone().serve(&socket) => served,
+            served = api.clone().serve(&socket, listener) => served,
             _ = interrupts.next() => Ok(()),
         }
     };

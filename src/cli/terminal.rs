@@ -1,6 +1,9 @@
 //! Talking to a person: printing, signals, times and tables.
 
-use std::io::{IsTerminal, Write};
+use std::{
+    io::{IsTerminal, Write},
+    time::Duration,
+};
 
 use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -29,6 +32,14 @@ pub fn width() -> Option<usize> {
         .filter(|width| *width > 0)
 }
 
+/// The user and group of whoever has run this through sudo, and is to own the files that it makes.
+pub fn invoker() -> Option<(u32, u32)> {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| nix::unistd::geteuid().is_root())
+}
+
+const ECHO_TIME: Duration = Duration::from_millis(100);
+
 /// The signals that ask a program to end.
 pub struct Interrupts([Signal; 3]);
 
@@ -39,6 +50,18 @@ impl Interrupts {
             signal(SignalKind::terminate())?,
             signal(SignalKind::hangup())?,
         ]))
+    }
+
+    /// timeout(1) and others signal both a process and its group, and that is one request.
+    pub async fn next_request(&mut self) -> u8 {
+        let signal = self.next().await;
+        let echoes = async {
+            loop {
+                self.next().await;
+            }
+        };
+        tokio::time::timeout(ECHO_TIME, echoes).await.ok();
+        signal
     }
 
     /// Waits for one, and returns its number.

@@ -52,6 +52,7 @@ pub struct Config {
     pub retention: Retention,
     pub images: Images,
     pub network: Network,
+    pub api: Api,
     pub metrics: Option<SocketAddr>,
     pub control_plane: ControlPlane,
 }
@@ -80,6 +81,14 @@ pub struct Sandbox {
     pub default_ephemeral_storage: u64,
     pub default_pids_limit: u32,
     pub max_output: u64,
+    pub allow_host_network: bool,
+    pub allow_host_mounts: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Api {
+    pub listen: Option<SocketAddr>,
+    pub tls_dir: PathBuf,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -177,6 +186,8 @@ impl Config {
                 default_ephemeral_storage: 256 * MIB,
                 default_pids_limit: 1024,
                 max_output: 64 * MIB,
+                allow_host_network: false,
+                allow_host_mounts: Vec::new(),
             },
             retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
             images: Images {
@@ -206,6 +217,7 @@ impl Config {
                 egressd_uid: 60_900,
                 egressd_socket: None,
             },
+            api: Api { listen: None, tls_dir: "/etc/holdfast/api".into() },
             metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
             control_plane: ControlPlane::default(),
         })

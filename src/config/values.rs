@@ -113,6 +113,13 @@ pub fn time_limit(text: &str) -> Parsed<Duration> {
     Some(duration(text)?).filter(|time| time.as_secs() >= 1).ok_or_else(|| "it must be at least 1s".into())
 }
 
+pub fn listen_address(text: &str) -> Parsed<SocketAddr> {
+    let address = text.to_lowercase().replace("localhost:", "127.0.0.1:").parse::<SocketAddr>().ok();
+    address.filter(|address| address.port() != 0).ok_or_else(|| {
+        format!("{} must be an address and a port, such as 127.0.0.1:25000 or 0.0.0.0:25000", quoted(text))
+    })
+}
+
 /// A port, an address of this machine's loopback with one, or `off`.
 pub fn loopback_port(text: &str) -> Parsed<Option<SocketAddr>> {
     if text.is_empty() || flag(text) == Ok(false) {

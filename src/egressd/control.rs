@@ -11,6 +11,8 @@ use crate::{host::network::Port, policy::Site};
 
 /// An agent that meets another version replaces that egressd.
 pub const VERSION: u8 = 1;
+/// Its refusal of any request that comes before [`Request::Become`].
+pub const JUST_STARTED: &str = "it has just been started";
 /// Names below this are resolved by the test target, for the sandboxes that may see it.
 pub const TEST_ZONE: &str = "holdfast.test";
 

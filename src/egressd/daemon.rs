@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    control::{Request, Settings, Standing, VERSION},
+    control::{JUST_STARTED, Request, Settings, Standing, VERSION},
     dns,
     gate::{Call, Gate},
     http,
@@ -78,7 +78,7 @@ fn await_uid() -> Result<u32> {
     let (listener, mut became) = (channel::inherited_listener()?, None);
     loop {
         channel::answer(&listener.accept()?.0, VERSION, |request, _| {
-            let Request::Become { uid: uid @ 1.. } = request else { bail!("it has just been started") };
+            let Request::Become { uid: uid @ 1.. } = request else { bail!(JUST_STARTED) };
             let dropped = process::drop_privileges(uid);
             let reply = dropped
                 .as_ref()

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{
-    control::{Request, Settings, Standing, VERSION},
+    control::{JUST_STARTED, Request, Settings, Standing, VERSION},
     log,
 };
 use crate::{
@@ -92,10 +92,17 @@ impl Supervisor {
         let wiring = self.network.wiring()?;
         let mut told = lock(&self.told);
         let wanted = Standing { gateway: Some(wiring.gateway.id()?), uid: self.config.egressd_uid };
-        let fresh = self.call(&Request::Ping, &[]).ok() != Some(wanted);
+        let answer = self.call(&Request::Ping, &[]);
+        let fresh = answer.as_ref().ok() != Some(&wanted);
         if fresh {
             if told.take().is_some() {
                 tracing::warn!("egressd stopped answering; starting another");
+            }
+            // With a unit, the question itself starts one.
+            let awaits_its_user = answer.is_err_and(|error| error.root_cause().to_string() == JUST_STARTED)
+                && self.socket().read_link().ok() == self.config.egressd_socket;
+            if !awaits_its_user {
+                self.stop()?;
             }
             self.spawn()?;
         } else if told.is_none() {
@@ -128,10 +135,26 @@ impl Supervisor {
         let mut last_seen = lock(&self.last_seen);
         last_seen.take_if(|(at, _)| at.elapsed() >= Duration::from_secs(1));
         let (_, result) = last_seen.get_or_insert_with(|| {
-            let result = self.ensure().map_err(|error| format!("{error:#}"));
+            let result = self.revive().map_err(|error| format!("{error:#}"));
             (Instant::now(), result)
         });
         result.clone().map_err(anyhow::Error::msg)
+    }
+
+    /// While egressd is well, this takes no lock that a slow `nft` may be holding.
+    fn revive(&self) -> Result<()> {
+        let asked = Instant::now();
+        // One that listens has been told everything.
+        if self.call(&Request::Ping, &[]).is_ok_and(|standing| standing.gateway.is_some()) {
+            return Ok(());
+        }
+        // One that hangs is not waited for a second time.
+        if asked.elapsed() >= PATIENCE
+            && let Ok(_nobody_is_replacing_it) = self.told.try_lock()
+        {
+            self.stop()?;
+        }
+        self.ensure()
     }
 
     fn settings(&self, wiring: &Wiring) -> Settings {
@@ -153,8 +176,9 @@ impl Supervisor {
     }
 
     fn spawn(&self) -> Result<()> {
-        self.stop()?;
+        *lock(&self.outdated) = None;
         if let Some(unit) = &self.config.egressd_socket {
+            files::remove(&self.socket())?;
             // The link tells the next agent where this egressd is, whatever its own settings.
             std::os::unix::fs::symlink(unit, self.socket()).context("cannot link to egressd's socket")?;
             let started = channel::call::<Standing>(

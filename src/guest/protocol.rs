@@ -1,100 +1,152 @@
-//! The channel between the shim and the helper.
+//! What is said to the helper, and by it. A frame is a 32-bit length and one [`Message`].
 //!
-//! A frame is a kind byte, a 32-bit length and that many bytes of fields. A field is a 32-bit
-//! length and text. Numbers are little-endian in lengths, and decimal in fields.
+//! The shim has a channel to the helper for the sandbox's whole life. For each command or file
+//! call, the agent passes two new sockets through it. The first carries the request, the data and
+//! the replies, so the kernel gives each session its own back-pressure. The second carries what
+//! must overtake data, and its end tells the helper that the client has gone.
+//!
+//! A new agent talks to old helpers, so messages are added and never changed.
 
 use std::io::{self, Read, Write};
 
-pub const VERSION: u32 = 1;
-/// Above the kernel's limit on arguments and environment together.
+pub use super::codec::Bytes;
+use super::codec::{Wire, wire};
+
+pub const VERSION: u32 = 2;
+/// Above the kernel's limit on arguments and environment together, with the secrets.
 const MAX_FRAME_BYTES: usize = 4 << 20;
+/// The most data in one message. gVisor cuts a longer write short.
+pub const CHUNK_BYTES: usize = 64 << 10;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Workload {
-    pub argv: Vec<String>,
-    /// `NAME=VALUE` pairs.
-    pub env: Vec<String>,
-    pub cwd: String,
-    pub user: String,
+wire! {
+    #[derive(Copy)]
+    struct Size {
+        columns: u16,
+        rows: u16,
+    }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Message {
-    /// From the helper, once the sandbox has booted.
-    Hello {
-        version: u32,
-    },
-    Start(Workload),
-    Started,
-    Failed(String),
-    Signal(i32),
+wire! {
+    /// For a command in a running sandbox, what is empty is taken from the sandbox's workload.
+    #[derive(Default)]
+    struct Workload {
+        argv: Vec<String>,
+        /// `NAME=VALUE` pairs.
+        env: Vec<String>,
+        cwd: String,
+        user: String,
+        /// Without it, standard input is empty.
+        has_input: bool,
+        terminal: Option<Size>,
+        /// The content of the files 0, 1… in [`super::SECRETS`].
+        secret_files: Vec<Bytes>,
+    }
 }
 
-fn malformed() -> io::Error {
+wire! {
+    #[derive(Copy)]
+    enum Kind {
+        1 => File,
+        2 => Directory,
+        3 => Symlink,
+        4 => Other,
+        /// To an earlier entry of the same upload.
+        5 => HardLink,
+    }
+}
+
+wire! {
+    struct Entry {
+        path: Bytes,
+        kind: Kind,
+        size: u64,
+        mode: u32,
+        mtime_ns: i64,
+        /// Of a link.
+        target: Bytes,
+    }
+}
+
+wire! {
+    /// The helper answers with any entries and data, and then `Done` or `Refused`.
+    enum Call {
+        1 => Stat,
+        2 => List,
+        3 => Read,
+        /// Followed by data and `Done`.
+        4 => Write { parents: bool },
+        5 => Mkdir { parents: bool },
+        6 => Remove { recursive: bool, force: bool },
+        7 => Copy { to: String, recursive: bool, overwrite: bool },
+        8 => Move { to: String, overwrite: bool },
+        9 => Chmod { mode: u32, recursive: bool },
+        10 => Touch { create: bool, mtime_ns: Option<i64> },
+        /// Followed by entries, each file's with its data, and `Done`.
+        11 => Upload { parents: bool, overwrite: bool },
+        12 => Download,
+    }
+}
+
+wire! {
+    enum Message {
+        /// From the helper, once the sandbox has booted.
+        1 => Hello { version: u32 },
+        /// On the shim's channel, the sandbox's workload. In a session, a further command.
+        2 => Start { workload: Workload },
+        3 => Started,
+        4 => Refused { errno: i32, cause: String },
+        5 => Signal { signal: i32 },
+        /// Comes with a session's two sockets.
+        6 => Open,
+        /// Comes with two sockets for the workload's own input and terminal size.
+        7 => Attach,
+        8 => Resize { size: Size },
+        /// Kills the command and all that it has started.
+        9 => Kill,
+        /// Standard input, standard output, or a piece of a file.
+        10 => Data { bytes: Bytes },
+        11 => Stderr { bytes: Bytes },
+        12 => Exited { code: i32 },
+        13 => Call { path: String, call: Call },
+        14 => Entry { entry: Entry },
+        /// The end of the data, or of a call that has succeeded.
+        15 => Done,
+    }
+}
+
+pub fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "malformed or oversized message")
 }
 
-fn prefixed(bytes: &[u8]) -> io::Result<Vec<u8>> {
-    let length =
-        u32::try_from(bytes.len()).ok().filter(|_| bytes.len() <= MAX_FRAME_BYTES).ok_or_else(malformed)?;
-    Ok([&length.to_le_bytes(), bytes].concat())
-}
-
-fn read_prefixed(from: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut length = [0; 4];
-    from.read_exact(&mut length)?;
-    let length = u32::from_le_bytes(length) as usize;
-    let mut bytes = Vec::new();
-    if length > MAX_FRAME_BYTES || from.take(length as u64).read_to_end(&mut bytes)? != length {
-        return Err(malformed());
-    }
-    Ok(bytes)
-}
-
 impl Message {
+    pub fn data(bytes: &[u8]) -> Self {
+        Self::Data { bytes: Bytes(bytes.to_vec()) }
+    }
+
+    pub fn frame(&self) -> io::Result<Vec<u8>> {
+        let mut frame = vec![0; 4];
+        self.put(&mut frame);
+        let length = u32::try_from(frame.len() - 4).ok().filter(|length| *length as usize <= MAX_FRAME_BYTES);
+        frame[..4].copy_from_slice(&length.ok_or_else(malformed)?.to_le_bytes());
+        Ok(frame)
+    }
+
     pub fn write(&self, to: &mut impl Write) -> io::Result<()> {
-        let (kind, fields) = match self {
-            Self::Hello { version } => (1, vec![version.to_string()]),
-            Self::Start(Workload { argv, env, cwd, user }) => {
-                (2, [&[cwd.clone(), user.clone(), argv.len().to_string()], &argv[..], &env[..]].concat())
-            }
-            Self::Started => (3, Vec::new()),
-            Self::Failed(cause) => (4, vec![cause.clone()]),
-            Self::Signal(signal) => (5, vec![signal.to_string()]),
-        };
-        let body =
-            fields.iter().map(|field| prefixed(field.as_bytes())).collect::<io::Result<Vec<_>>>()?.concat();
-        to.write_all(&[vec![kind], prefixed(&body)?].concat())
+        to.write_all(&self.frame()?)
+    }
+
+    /// A frame without its length.
+    pub fn parse(mut body: &[u8]) -> io::Result<Self> {
+        Self::take(&mut body).filter(|_| body.is_empty()).ok_or_else(malformed)
     }
 
     pub fn read(from: &mut impl Read) -> io::Result<Self> {
-        let mut kind = [0];
-        from.read_exact(&mut kind)?;
-        let body = read_prefixed(from)?;
-        let (mut rest, mut fields) = (&body[..], Vec::new());
-        while !rest.is_empty() {
-            fields.push(String::from_utf8(read_prefixed(&mut rest)?).map_err(|_| malformed())?);
-        }
-        Self::from_fields(kind[0], &fields).ok_or_else(malformed)
-    }
-
-    fn from_fields(kind: u8, fields: &[String]) -> Option<Self> {
-        Some(match (kind, fields) {
-            (1, [version, ..]) => Self::Hello { version: version.parse().ok()? },
-            (2, [cwd, user, count, lists @ ..]) => {
-                let (argv, env) = lists.split_at_checked(count.parse().ok()?)?;
-                Self::Start(Workload {
-                    argv: argv.to_vec(),
-                    env: env.to_vec(),
-                    cwd: cwd.clone(),
-                    user: user.clone(),
-                })
-            }
-            (3, []) => Self::Started,
-            (4, [cause]) => Self::Failed(cause.clone()),
-            (5, [signal]) => Self::Signal(signal.parse().ok()?),
-            _ => return None,
-        })
+        let mut length = [0; 4];
+        from.read_exact(&mut length)?;
+        let length = Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME_BYTES);
+        let mut body = vec![0; length.ok_or_else(malformed)?];
+        from.read_exact(&mut body)?;
+        Self::parse(&body)
     }
 }
 
@@ -104,17 +156,25 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn a_message_survives_whole_and_no_prefix_of_it_is_accepted(argv: Vec<String>, cwd: String, cut: usize) {
-            let message = Message::Start(Workload { argv, env: vec!["A=b".into()], cwd, user: String::new() });
-            let mut bytes = Vec::new();
-            message.write(&mut bytes).unwrap();
+        fn a_message_survives_whole_and_no_prefix_of_it_is_accepted(argv: Vec<String>, cwd: String, secret: Vec<u8>, cut: usize) {
+            let terminal = Some(Size { columns: 80, rows: 24 });
+            let workload = Workload { argv, cwd, terminal, secret_files: vec![Bytes(secret)], ..Workload::default() };
+            let message = Message::Start { workload };
+            let bytes = message.frame().unwrap();
             assert_eq!(Message::read(&mut &bytes[..]).unwrap(), message);
             assert!(Message::read(&mut &bytes[..cut % bytes.len()]).is_err());
+        }
+
+        #[test]
+        fn any_bytes_are_a_message_or_an_error(kind in 0..17_u8, rest: Vec<u8>) {
+            if let Ok(message) = Message::parse(&[&[kind][..], &rest].concat()) {
+                assert_eq!(message.frame().unwrap().len(), 5 + rest.len());
+            }
         }
     }
 
     #[test]
     fn an_oversized_frame_is_refused_unread() {
-        assert!(Message::read(&mut [4, 255, 255, 255, 255].chain(io::repeat(0))).is_err());
+        assert!(Message::read(&mut [255, 255, 255, 255].chain(io::repeat(0))).is_err());
     }
 }

@@ -2,10 +2,53 @@
 #![allow(unsafe_code)]
 
 use std::{
+    fs::File,
     io,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::{
+            fs::OpenOptionsExt,
+            process::{CommandExt, ExitStatusExt},
+        },
+    },
     process::{Command, ExitStatus},
 };
+
+use super::protocol::Size;
+
+// The numbers and layouts in this file are the same on x86_64 and arm64, which are all that gVisor runs on.
+const _: () = assert!(size_of::<usize>() == 8);
+const TIOCSCTTY: u64 = 0x540e;
+const TIOCSWINSZ: u64 = 0x5414;
+const TIOCGPTN: u64 = 0x8004_5430;
+const TIOCSPTLCK: u64 = 0x4004_5431;
+
+#[repr(C)]
+struct PollFd {
+    fd: i32,
+    events: i16,
+    returned: i16,
+}
+
+#[repr(C)]
+struct MessageHeader<'a> {
+    name: [usize; 2],
+    buffers: &'a mut io::IoSliceMut<'a>,
+    buffer_count: usize,
+    control: &'a mut Rights,
+    control_bytes: usize,
+    flags: i32,
+}
+
+/// A control message with room for two descriptors.
+#[repr(C)]
+#[derive(Default)]
+struct Rights {
+    bytes: usize,
+    level: i32,
+    kind: i32,
+    fds: [i32; 2],
+}
 
 unsafe extern "C" {
     safe fn kill(pid: i32, signal: i32) -> i32;
@@ -13,6 +56,11 @@ unsafe extern "C" {
     safe fn setgid(gid: u32) -> i32;
     safe fn setuid(uid: u32) -> i32;
     safe fn waitpid(pid: i32, status: &mut i32, options: i32) -> i32;
+    safe fn setsid() -> i32;
+    fn ioctl(fd: i32, request: u64, ...) -> i32;
+    fn poll(fds: *mut PollFd, count: usize, timeout: i32) -> i32;
+    fn prctl(option: i32, ...) -> i32;
+    fn recvmsg(fd: i32, header: &mut MessageHeader<'_>, flags: i32) -> isize;
     fn setgroups(count: usize, groups: *const u32) -> i32;
 }
 
@@ -37,14 +85,96 @@ pub fn with_effective_uid<T>(uid: u32, make: impl FnOnce() -> io::Result<T>) -> 
     checked(seteuid(0)).and(made)
 }
 
-pub fn wait_for_any_child() -> io::Result<(i32, ExitStatus)> {
-    let mut status = 0;
+fn retrying(mut call: impl FnMut() -> i32) -> io::Result<i32> {
     loop {
-        match checked(waitpid(-1, &mut status, 0)) {
+        match checked(call()) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            other => return other.map(|pid| (pid, ExitStatus::from_raw(status))),
+            other => return other,
         }
     }
+}
+
+/// Returns its id, and its exit code as a shell gives it.
+pub fn wait_for_any_child() -> io::Result<(i32, i32)> {
+    let mut status = 0;
+    let pid = retrying(|| waitpid(-1, &mut status, 0))?;
+    let status = ExitStatus::from_raw(status);
+    Ok((pid, status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)))
+}
+
+pub fn adopt_orphans() -> io::Result<()> {
+    const PR_SET_CHILD_SUBREAPER: i32 = 36;
+    // SAFETY: this option takes a number and no pointer.
+    checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, 1_u64) }).map(drop)
+}
+
+/// For each, whether a read would not block. With `wait`, at least one is so.
+pub fn readable(fds: &[BorrowedFd<'_>], wait: bool) -> io::Result<Vec<bool>> {
+    const POLLIN: i16 = 1;
+    let mut polled: Vec<_> =
+        fds.iter().map(|fd| PollFd { fd: fd.as_raw_fd(), events: POLLIN, returned: 0 }).collect();
+    // SAFETY: the kernel writes within the `len` entries of a vector that nothing else refers to.
+    retrying(|| unsafe { poll(polled.as_mut_ptr(), polled.len(), if wait { -1 } else { 0 }) })?;
+    Ok(polled.iter().map(|fd| fd.returned != 0).collect())
+}
+
+/// One byte from a socket, and up to two descriptors that came with it.
+pub fn receive_byte(socket: &File) -> io::Result<(u8, Vec<OwnedFd>)> {
+    const MSG_CMSG_CLOEXEC: i32 = 0x4000_0000;
+    const SOCKET_RIGHTS: (i32, i32) = (1, 1);
+    let (mut byte, mut rights) = ([0], Rights::default());
+    let received = retrying(|| {
+        let (buffers, control_bytes) = (&mut io::IoSliceMut::new(&mut byte), size_of::<Rights>());
+        let mut header = MessageHeader {
+            name: [0; 2],
+            buffers,
+            buffer_count: 1,
+            control: &mut rights,
+            control_bytes,
+            flags: 0,
+        };
+        // SAFETY: the header is laid out as `struct msghdr`, and an `IoSliceMut` as `struct iovec`.
+        // Both buffers are borrowed for the call, and are as long as the header says.
+        unsafe { recvmsg(socket.as_raw_fd(), &mut header, MSG_CMSG_CLOEXEC) }.try_into().unwrap_or(-1)
+    })?;
+    let count = rights.bytes.saturating_sub(std::mem::offset_of!(Rights, fds)) / size_of::<i32>();
+    let fds =
+        rights.fds.into_iter().take(if (rights.level, rights.kind) == SOCKET_RIGHTS { count } else { 0 });
+    // SAFETY: the kernel has just made these descriptors, so nothing else owns them.
+    let owned = fds.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
+    if received == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok((byte[0], owned)) }
+}
+
+/// A request of a terminal that reads or writes at most the eight bytes of `value`.
+fn ask_terminal(terminal: &File, request: u64, mut value: [u16; 4]) -> io::Result<u32> {
+    // SAFETY: each request that this file passes takes an `int` or a `struct winsize`.
+    checked(unsafe { ioctl(terminal.as_raw_fd(), request, &raw mut value) })?;
+    Ok(u32::from(value[0]) | u32::from(value[1]) << 16)
+}
+
+/// Its master and its slave.
+pub fn open_terminal() -> io::Result<(File, File)> {
+    const O_NOCTTY: i32 = 0o400;
+    let open = |path: &str| File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path);
+    let master = open("/dev/ptmx")?;
+    ask_terminal(&master, TIOCSPTLCK, [0; 4])?;
+    let slave = open(&format!("/dev/pts/{}", ask_terminal(&master, TIOCGPTN, [0; 4])?))?;
+    Ok((master, slave))
+}
+
+pub fn resize_terminal(master: &File, size: Size) -> io::Result<()> {
+    ask_terminal(master, TIOCSWINSZ, [size.rows, size.columns, 0, 0]).map(drop)
+}
+
+/// Makes the child lead a session whose terminal is its standard input.
+pub fn take_terminal(command: &mut Command) {
+    let between_fork_and_exec = || {
+        checked(setsid())?;
+        // SAFETY: this request takes a number and no pointer.
+        checked(unsafe { ioctl(0, TIOCSCTTY, 0_u64) }).map(drop)
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(between_fork_and_exec) };
 }
 
 /// `Command` can set a user and a group, but not supplementary groups.

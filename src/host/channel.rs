@@ -61,13 +61,19 @@ pub fn call<R: DeserializeOwned>(
     let stream = by_short_name(path, UnixStream::connect).context("cannot connect")?;
     stream.set_read_timeout(Some(limit))?;
     stream.set_write_timeout(Some(limit))?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    ensure!(fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds)), "too many descriptors");
-    sendmsg(&stream, &[IoSlice::new(&[version])], &mut control, SendFlags::NOSIGNAL)?;
+    send(&stream, &[version], fds, SendFlags::empty())?;
     write_line(&stream, request)?;
     let reply: Result<R, String> = read_line(&stream, MAX_REPLY_BYTES)?;
     Ok((reply.map_err(|refusal| anyhow!(printable(&clip(&refusal, 1024))))?, stream))
+}
+
+/// Sends a few bytes, which the kernel takes whole or not at all, with descriptors.
+pub fn send(stream: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>], flags: SendFlags) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    ensure!(fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds)), "too many descriptors");
+    sendmsg(stream, &[IoSlice::new(bytes)], &mut control, flags | SendFlags::NOSIGNAL)?;
+    Ok(())
 }
 
 /// Reads one request, and replies with what `handle` makes of it.

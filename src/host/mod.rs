@@ -14,6 +14,7 @@ pub mod kvm;
 pub mod layout;
 pub mod mount;
 pub mod network;
+pub mod pem;
 pub mod process;
 pub mod proxy;
 mod sys;

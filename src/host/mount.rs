@@ -131,6 +131,15 @@ pub fn tmpfs(target: &Path, bytes: u64) -> Result<()> {
         .with_context(|| format!("cannot mount a tmpfs at {}", target.display()))
 }
 
+/// What is mounted below `source`, now or later, is not shown.
+pub fn bind_read_only(source: &Path, target: &Path) -> Result<()> {
+    files::make_dir(target)?;
+    mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+        .and_then(|()| mount(None::<&str>, target, None::<&str>, MsFlags::MS_PRIVATE, None::<&str>))
+        .with_context(|| format!("cannot mount {} at {}", source.display(), target.display()))?;
+    make_read_only(target)
+}
+
 pub fn make_read_only(target: &Path) -> Result<()> {
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | HARMLESS;
     mount(None::<&str>, target, None::<&str>, flags, None::<&str>)

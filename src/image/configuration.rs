@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
+use crate::input::signal;
+
 /// How the image asks to be run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
@@ -61,17 +63,6 @@ fn words(words: Option<Words>) -> Vec<String> {
     list.filter(|list| list[..] != [""]).unwrap_or_default()
 }
 
-fn signal(text: &str) -> Option<i32> {
-    const SIGRTMIN: i32 = 34;
-    let upper = text.trim().to_uppercase();
-    let name = upper.trim_start_matches("SIG");
-    let number = match name.strip_prefix("RTMIN+") {
-        Some(above) => above.parse::<u8>().ok().map(|above| SIGRTMIN + i32::from(above)),
-        None => format!("SIG{name}").parse::<nix::sys::signal::Signal>().ok().map(|signal| signal as i32),
-    };
-    number.or(name.parse().ok()).filter(|number| (1..=64).contains(number))
-}
-
 impl Configuration {
     pub fn into_defaults(self) -> Defaults {
         let run = self.config.unwrap_or_default();
@@ -83,7 +74,7 @@ impl Configuration {
             cwd: run.working_dir.unwrap_or_default(),
             user: run.user.unwrap_or_default(),
             volumes: run.volumes.unwrap_or_default().into_keys().collect(),
-            stop_signal: run.stop_signal.as_deref().and_then(signal),
+            stop_signal: run.stop_signal.as_deref().and_then(signal::parse),
         }
     }
 }
@@ -136,6 +127,5 @@ mod tests {
             configuration.into_defaults(),
             Defaults { cmd, volumes, stop_signal: Some(3), ..Defaults::default() }
         );
-        assert_eq!(["SIGRTMIN+3", "9", "SIGNOPE", "0"].map(signal), [Some(37), Some(9), None, None]);
     }
 }

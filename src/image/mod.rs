@@ -9,7 +9,7 @@ mod attributes;
 mod cache;
 mod configuration;
 mod digest;
-mod headers;
+pub mod headers;
 mod layer;
 mod manifest;
 pub mod names;
@@ -19,7 +19,7 @@ mod registry;
 mod remote;
 mod rootfs;
 mod source;
-mod sparse;
+pub mod sparse;
 mod unpack;
 
 use std::{

@@ -40,6 +40,10 @@ impl Reference {
         })
     }
 
+    pub fn names_a_path(text: &str) -> bool {
+        local_form(text.trim()).is_some()
+    }
+
     /// The one spelling that `text` is remembered under.
     pub fn canonical(text: &str) -> String {
         let text = text.trim();

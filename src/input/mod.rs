@@ -2,4 +2,5 @@
 
 pub mod document;
 pub mod quantity;
+pub mod signal;
 pub mod text;

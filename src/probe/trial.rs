@@ -34,7 +34,7 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
         .collect();
     let request = Request { argv, ..request };
     let spec = Spec::new(request, &manager.machine.config.sandbox).map_err(undecided)?;
-    let order = Order { spec, environment: None, namespace: String::new(), labels: Default::default() };
+    let order = Order::self_test(spec);
     let (creator, snapshot) = (manager.clone(), context.book.snapshot());
     let sandbox = blocking(move || {
         creator.machine.runtime.current().map_err(Finding::Disproven)?;

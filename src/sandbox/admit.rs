@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Environment, Manager, Phase, Record, Sandbox, Spec};
+use super::{Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount};
 use crate::{
     capability::{
         Fault, Snapshot,
@@ -16,7 +16,6 @@ use crate::{
     egressd,
     host::{cgroup, clock, facts, files, lock},
     image::Format,
-    policy::Policy,
 };
 
 pub struct Order {
@@ -25,6 +24,16 @@ pub struct Order {
     pub environment: Option<Environment>,
     pub namespace: String,
     pub labels: BTreeMap<String, String>,
+    /// The caller holds their images.
+    pub mounts: Vec<Mount>,
+    pub handover: Handover,
+}
+
+impl Order {
+    pub fn self_test(spec: Spec) -> Self {
+        let (namespace, labels, mounts, handover) = Default::default();
+        Self { spec, environment: None, namespace, labels, mounts, handover }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -135,9 +144,9 @@ impl Manager {
     /// Admits and records a sandbox, which then starts in the background. A self-test is what
     /// earns a capability, so it is not held to the snapshot, and the reserve pays for it.
     pub fn create(self: &Arc<Self>, order: Order, snapshot: &Snapshot) -> Result<Arc<Sandbox>, CreateError> {
-        let Order { mut spec, environment, namespace, labels } = order;
+        let Order { mut spec, environment, namespace, labels, mounts, handover } = order;
         let image = environment.as_ref().map(|environment| &environment.image);
-        let workload = spec.workload(image).map_err(CreateError::Invalid)?;
+        let workload = spec.workload(image, handover).map_err(CreateError::Invalid)?;
         let gone = "its image is no longer cached; create the environment again";
         let _cached = image.map(|image| self.machine.images.cache.hold(image).context(gone)).transpose()?;
         let _one_at_a_time = lock(&self.admitting);
@@ -155,7 +164,7 @@ impl Manager {
             .as_ref()
             .map(|tree| if image.is_some() { tree.sandboxes() } else { tree.self_tests() });
         let sees_target = image.is_none() || machine.config.network.expose_test_target;
-        let linked = Some(spec.request.policy.clone()).filter(|policy| *policy != Policy::DenyAll);
+        let linked = Some(spec.request.policy.clone()).filter(|_| spec.has_link());
         let record = Record {
             port: linked
                 .map(|policy| machine.network.reserve(policy, sees_target, image.map(|_| id.clone())))
@@ -166,6 +175,7 @@ impl Manager {
             labels,
             environment,
             spec,
+            mounts,
             phase: Phase::Starting,
             stop_requested: false,
             troubles: Vec::new(),

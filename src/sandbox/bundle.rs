@@ -3,7 +3,7 @@
 //! It starts the guest helper and nothing else. The workload's command and environment go to the
 //! helper later, once the limits have been verified.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use oci_spec::runtime::{
@@ -34,7 +34,8 @@ const CAPABILITIES: [Capability; 13] = [
     Capability::SysChroot,
 ];
 
-pub fn configuration(record: &Record, root: &Path, netns: &Path) -> Result<Spec> {
+/// `sources` has the directory behind each of the record's mounts.
+pub fn configuration(record: &Record, root: &Path, netns: &Path, sources: &[PathBuf]) -> Result<Spec> {
     let read_only = record.spec.request.read_only;
     let granted = || Capabilities::from(CAPABILITIES);
     let capabilities = LinuxCapabilitiesBuilder::default()
@@ -57,7 +58,8 @@ pub fn configuration(record: &Record, root: &Path, netns: &Path) -> Result<Spec>
 
     let namespace = |kind| LinuxNamespaceBuilder::default().typ(kind);
     let network = namespace(LinuxNamespaceType::Network);
-    let mut namespaces = vec![if record.port.is_some() { network.path(netns) } else { network }.build()?];
+    let network = if record.port.is_some() { network.path(netns) } else { network }.build()?;
+    let mut namespaces = if record.spec.request.host_network { Vec::new() } else { vec![network] };
     for kind in
         [LinuxNamespaceType::Pid, LinuxNamespaceType::Ipc, LinuxNamespaceType::Uts, LinuxNamespaceType::Mount]
     {
@@ -74,6 +76,20 @@ pub fn configuration(record: &Record, root: &Path, netns: &Path) -> Result<Spec>
     // runsc adds /proc, /sys, /dev and /dev/pts by itself.
     let mut mounts = vec![tmpfs("/dev/shm")?];
     mounts.extend(read_only.then(|| tmpfs("/tmp")).transpose()?);
+    if !record.spec.request.secret_paths.is_empty() {
+        mounts.push(tmpfs(guest::SECRETS)?);
+    }
+    for (mount, source) in record.mounts.iter().zip(sources) {
+        let options = ["bind", "ro", "nosuid", "nodev"].map(String::from);
+        mounts.push(
+            MountBuilder::default()
+                .destination(&mount.target)
+                .typ("bind")
+                .source(source)
+                .options(options)
+                .build()?,
+        );
+    }
     Ok(SpecBuilder::default()
         .hostname(&record.id)
         .root(RootBuilder::default().path(root).readonly(read_only).build()?)

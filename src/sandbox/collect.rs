@@ -61,8 +61,7 @@ impl Manager {
         let records = self.records();
         let describe = |entry: Entry| {
             let is_it = |image: &Image| image.id == entry.id && image.format == entry.format;
-            let running =
-                records.iter().filter(|record| !record.released && record.image().is_some_and(is_it));
+            let running = records.iter().filter(|record| !record.released && record.images().any(is_it));
             Cached {
                 names: names
                     .iter()

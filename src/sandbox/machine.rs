@@ -1,6 +1,7 @@
 //! Making one sandbox on the host, and unmaking it. All of this blocks.
 
 use std::{
+    net::{Ipv4Addr, SocketAddr},
     os::unix::net::UnixStream,
     path::PathBuf,
     sync::{Arc, Mutex},
@@ -10,7 +11,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    Budget, Ending, Record, archive, bundle, output,
+    Budget, Ending, Record, archive, bundle,
+    mounts::{self, Source},
+    output,
     root::{self, Root},
     runsc::Runtime,
     shim::{self, Launch, Shim},
@@ -124,14 +127,28 @@ impl Machine {
         let image = record.image().map(|image| self.images.cache.mount(image)).transpose()?;
         let helper = self.helper_layer()?;
         let lowers: Vec<_> = [&helper].into_iter().chain(&image).map(PathBuf::as_path).collect();
-        root.build(record, &lowers, self.network.gateway_address())?;
+        let (network, name_servers) = match &record.port {
+            Some(_) => ("--network=sandbox", vec![self.network.gateway_address().into()]),
+            None if record.spec.request.host_network => {
+                ("--network=host", facts::resolvers().iter().map(SocketAddr::ip).collect())
+            }
+            None => ("--network=none", vec![Ipv4Addr::LOCALHOST.into()]),
+        };
+        root.build(record, &lowers, &name_servers)?;
+        let sources: Vec<_> = mounts::views(dir, record.mounts.len()).collect();
+        for (mount, view) in record.mounts.iter().zip(&sources) {
+            let source = match &mount.source {
+                Source::Image(image) => self.images.cache.mount(image)?,
+                Source::Host(dir) => dir.clone(),
+            };
+            mount::bind_read_only(&source, view)?;
+        }
         record.port.as_ref().map(|port| self.connect(port, &netns)).transpose()?;
         files::write(
             &dir.join("config.json"),
-            serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns)?)?,
+            serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns, &sources)?)?,
         )?;
 
-        let network = if record.port.is_some() { "--network=sandbox" } else { "--network=none" };
         let launch = Launch {
             id: record.id.clone(),
             runsc: runsc.path.clone(),
@@ -218,12 +235,13 @@ impl Machine {
         record.cgroup.as_ref().map(Group::remove).transpose()?;
         record.port.as_ref().map(|port| self.disconnect(port, &shim.netns())).transpose()?;
         Root::within(&shim.0).remove()?;
+        mounts::views(&shim.0, record.mounts.len()).try_for_each(|view| mount::unmount(&view))?;
         ensure!(
             mount::points_below(&shim.0)?.is_empty(),
             "something else is mounted in {}, or over it",
             shim.0.display()
         );
-        record.image().map(|image| self.images.cache.note_use(image));
+        record.images().for_each(|image| _ = self.images.cache.note_use(image));
         files::children(&shim.0)
             .iter()
             .filter(|path| !self.kept(record).contains(path))

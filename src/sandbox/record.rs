@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Spec, shim};
+use super::{Spec, mounts::Mount, shim};
 use crate::{
     capability::{Reason, vigil::Trouble},
     host::{
@@ -79,6 +79,9 @@ pub struct Record {
     /// Absent for a self-test, which has no image and is never listed.
     pub environment: Option<Environment>,
     pub spec: Spec,
+    /// What its request's mounts came to.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
     pub port: Option<Port>,
     pub cgroup: Option<Group>,
     pub phase: Phase,
@@ -111,6 +114,11 @@ impl Record {
 
     pub fn image(&self) -> Option<&Image> {
         self.environment.as_ref().map(|environment| &environment.image)
+    }
+
+    /// Its own, and those that it mounts.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.image().into_iter().chain(self.mounts.iter().filter_map(Mount::image))
     }
 
     pub fn ending(&self) -> Option<&Ending> {

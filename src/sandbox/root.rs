@@ -4,8 +4,8 @@
 use std::{
     fs,
     io::ErrorKind,
-    net::Ipv4Addr,
-    os::unix::fs::{MetadataExt, PermissionsExt, chown},
+    net::{IpAddr, Ipv4Addr},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
     path::{Path, PathBuf},
 };
 
@@ -20,7 +20,7 @@ use crate::{
         jail::Jail,
         mount::{self, Overlay},
     },
-    input::quantity::MIB,
+    input::{quantity::MIB, text::quoted},
 };
 
 const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
@@ -55,7 +55,7 @@ impl Root {
     }
 
     /// `lowers` go from top to bottom; the last gives the root directory its owner and mode.
-    pub fn build(&self, record: &Record, lowers: &[&Path], name_server: Ipv4Addr) -> Result<()> {
+    pub fn build(&self, record: &Record, lowers: &[&Path], name_servers: &[IpAddr]) -> Result<()> {
         match record.spec.storage_limit {
             Some(limit) => {
                 disk::make_ext4(&self.disk, limit)?;
@@ -69,13 +69,13 @@ impl Root {
             chown(&self.merged, Some(bottom.uid()), Some(bottom.gid()))?;
             set_mode(&self.merged, bottom.mode() & 0o7777)?;
         }
-        self.furnish(record, name_server)
+        self.furnish(record, name_servers)
             .context("cannot prepare the image's /etc, /tmp and mount points")?;
         if record.spec.request.read_only { mount::make_read_only(&self.merged) } else { Ok(()) }
     }
 
     /// Nothing of the image has run yet, but its links are already not to be trusted.
-    fn furnish(&self, record: &Record, name_server: Ipv4Addr) -> Result<()> {
+    fn furnish(&self, record: &Record, name_servers: &[IpAddr]) -> Result<()> {
         let root = Jail::open(&self.merged)?;
         ["proc", "sys", "dev"].into_iter().try_for_each(|point| root.make_dirs(point.as_ref()).map(drop))?;
         if root.dir("tmp".as_ref()).is_err() {
@@ -86,11 +86,22 @@ impl Root {
         let volumes = record.image().into_iter().flat_map(|image| &image.defaults.volumes);
         volumes.for_each(|volume| drop(root.make_dirs(volume.trim_start_matches('/').as_ref())));
 
+        for mount in &record.mounts {
+            root.make_dirs(mount.target.trim_start_matches('/').as_ref())
+                .with_context(|| quoted(&mount.target))?;
+        }
+        for (number, path) in record.spec.request.secret_paths.iter().map(Path::new).enumerate() {
+            root.make_dirs(guest::SECRETS.as_ref())?;
+            let (dir, name) = path.parent().zip(path.file_name()).context("a secret's path names no file")?;
+            let dir = root.make_dirs(dir.strip_prefix("/")?)?;
+            files::remove(&dir.join(name))?;
+            symlink(format!("{}/{number}", guest::SECRETS), dir.join(name))?;
+        }
+
         let (id, etc) = (&record.id, root.make_dirs("etc".as_ref())?);
         let own_address = record.port.as_ref().map_or(Ipv4Addr::LOCALHOST, |port| port.address);
-        let name_server = if record.port.is_some() { name_server } else { Ipv4Addr::LOCALHOST };
         for (name, content) in [
-            ("resolv.conf", format!("nameserver {name_server}\n")),
+            ("resolv.conf", name_servers.iter().map(|server| format!("nameserver {server}\n")).collect()),
             ("hosts", format!("127.0.0.1 localhost\n::1 localhost\n{own_address} {id}\n")),
             ("hostname", format!("{id}\n")),
         ] {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::mounts;
 use crate::{
     capability::{Extension, Key, Platform, admission::Resources},
     config::{self, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT},
-    guest::protocol::Workload,
+    guest::protocol::{Bytes, Size, Workload},
     host::{cgroup, tool::SYSTEM_PATH},
     image::{Format, Image},
     input::{quantity::format_bytes, text::quoted},
@@ -19,6 +20,7 @@ const DEFAULT_CPU_REQUEST_MILLI: u64 = 500;
 const MIN_CPU_LIMIT_MILLI: u64 = 10;
 /// Half of what exec takes, which leaves room for the image's own variables.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
+pub const MAX_SECRET_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amounts {
@@ -42,6 +44,22 @@ pub struct Request {
     pub pids_limit: Option<u32>,
     pub policy: Policy,
     pub extensions: Vec<Extension>,
+    #[serde(default)]
+    pub host_network: bool,
+    #[serde(default)]
+    pub mounts: Vec<mounts::Wanted>,
+    /// The paths of its secret files, in the order of [`Handover::secret_files`].
+    #[serde(default)]
+    pub secret_paths: Vec<String>,
+}
+
+/// What goes to the workload and is never stored. It has no `Debug`, so it cannot be logged.
+#[derive(Default)]
+pub struct Handover {
+    pub secret_env: BTreeMap<String, String>,
+    pub secret_files: Vec<Vec<u8>>,
+    pub has_input: bool,
+    pub terminal: Option<Size>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,7 +75,14 @@ pub struct Spec {
 impl Spec {
     pub fn new(request: Request, defaults: &config::Sandbox) -> Result<Self, String> {
         let Request { requests, limits, .. } = &request;
-        check_command(&request)?;
+        check_command(&request.argv, &request.env, &request.cwd, &request.user)?;
+        if !request.cwd.is_empty() && !request.cwd.starts_with('/') {
+            return Err(format!("the working directory {} must be an absolute path", quoted(&request.cwd)));
+        }
+        mounts::check_targets(&request.mounts, &request.secret_paths)?;
+        if request.host_network && request.policy != Policy::Unrestricted {
+            return Err("no egress policy can hold on the host's network".into());
+        }
         let at_least = |name: &str, limit: Option<u64>, least: u64| match limit {
             Some(limit) if limit < least => Err(format!(
                 "the {name} limit of {} is below the smallest, {}",
@@ -113,6 +138,11 @@ impl Spec {
         self.storage_limit = self.storage_limit.map(|limit| limit.min(most));
     }
 
+    /// Whether it is on the bridge.
+    pub fn has_link(&self) -> bool {
+        self.request.policy != Policy::DenyAll && !self.request.host_network
+    }
+
     /// The capabilities that it needs, each with what calls for it.
     pub fn needs(&self, format: Option<Format>) -> Vec<(Key, &'static str)> {
         let Request { limits, policy, extensions, .. } = &self.request;
@@ -122,7 +152,7 @@ impl Spec {
             (format == Some(Format::Erofs), Platform::ErofsLower, "an image cached as EROFS"),
             (matches!(policy, Policy::Strict { .. }), Platform::StrictEgress, "a strict egress policy"),
             (matches!(policy, Policy::DnsDeny { .. }), Platform::DnsPolicy, "a dns_deny policy"),
-            (*policy != Policy::DenyAll, Platform::NetworkBridge, "network access"),
+            (self.has_link(), Platform::NetworkBridge, "network access"),
         ];
         let platform =
             platform.into_iter().filter(|(needed, ..)| *needed).map(|(_, key, why)| (key.into(), why));
@@ -153,7 +183,12 @@ impl Spec {
         }
     }
 
-    pub fn workload(&self, image: Option<&Image>) -> Result<Workload, String> {
+    pub fn workload(&self, image: Option<&Image>, handover: Handover) -> Result<Workload, String> {
+        let Handover { secret_env, secret_files, has_input, terminal } = handover;
+        check_command(&[], &secret_env, "", "")?;
+        if secret_files.iter().map(Vec::len).sum::<usize>() > MAX_SECRET_BYTES {
+            return Err("the secret files are over the limit of 1 MiB in all".into());
+        }
         let (request, image) = (&self.request, image.map(|image| image.defaults.clone()).unwrap_or_default());
         let argv = match (request.argv.is_empty(), request.keep_entrypoint) {
             (true, _) => [image.entrypoint, image.cmd].concat(),
@@ -164,7 +199,7 @@ impl Spec {
             return Err("there is no command: the image has no default, and none was given".into());
         }
         let mut env = BTreeMap::from([("PATH".to_owned(), SYSTEM_PATH.to_owned())]);
-        env.extend(image.env.into_iter().chain(request.env.clone()));
+        env.extend(image.env.into_iter().chain(request.env.clone()).chain(secret_env));
         let given_or =
             |given: &String, default: String| if given.is_empty() { default } else { given.clone() };
         Ok(Workload {
@@ -172,13 +207,20 @@ impl Spec {
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             cwd: format!("/{}", given_or(&request.cwd, image.cwd).trim_start_matches('/')),
             user: given_or(&request.user, image.user),
+            has_input,
+            terminal,
+            secret_files: secret_files.into_iter().map(Bytes).collect(),
         })
     }
 }
 
-fn check_command(request: &Request) -> Result<(), String> {
-    let Request { argv, env, cwd, user, .. } = request;
-    let texts = || argv.iter().chain(env.keys()).chain(env.values()).chain([cwd, user]);
+pub fn check_command(
+    argv: &[String],
+    env: &BTreeMap<String, String>,
+    cwd: &str,
+    user: &str,
+) -> Result<(), String> {
+    let texts = || argv.iter().chain(env.keys()).chain(env.values()).map(String::as_str).chain([cwd, user]);
     if texts().any(|text| text.contains('\0')) {
         return Err("the command, its environment, directory and user cannot hold a NUL".into());
     }
@@ -187,9 +229,6 @@ fn check_command(request: &Request) -> Result<(), String> {
     }
     if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
         return Err(format!("{} cannot be the name of an environment variable", quoted(name)));
-    }
-    if !cwd.is_empty() && !cwd.starts_with('/') {
-        return Err(format!("the working directory {} must be an absolute path", quoted(cwd)));
     }
     Ok(())
 }
@@ -260,7 +299,7 @@ mod tests {
             let argv = argv.iter().map(|word| word.to_string()).collect();
             spec(Request { argv, keep_entrypoint, ..Request::default() })
                 .unwrap()
-                .workload(Some(&image))
+                .workload(Some(&image), Handover::default())
                 .unwrap()
                 .argv
                 .join(" ")

@@ -7,7 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio::{io::AsyncReadExt, sync::watch, time::timeout};
+use tokio::{
+    io::AsyncReadExt,
+    sync::{Semaphore, watch},
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -34,7 +38,8 @@ pub struct Sandbox {
     kill: CancellationToken,
     /// Its processes are gone or going, and it is about to be released.
     ending: CancellationToken,
-    shim: Shim,
+    pub(super) shim: Shim,
+    pub(super) sessions: Arc<Semaphore>,
     archive: Archive,
     changed: watch::Sender<()>,
     updating: Mutex<()>,
@@ -49,6 +54,7 @@ impl Sandbox {
             shim: manager.machine.shim(&record.id),
             record: watch::Sender::new(Arc::new(record)),
             activity: watch::Sender::new(()),
+            sessions: Arc::new(Semaphore::new(super::session::MAX_SESSIONS)),
             kill: CancellationToken::new(),
             ending: CancellationToken::new(),
             archive: manager.archive.clone(),

@@ -165,6 +165,11 @@ impl Store {
         })
     }
 
+    pub fn count<D: Document>(&self) -> Result<u32> {
+        let sql = format!("SELECT count(*) FROM {}", D::TABLE);
+        self.with("read", |connection| connection.query_row(&sql, [], |row| row.get(0)))
+    }
+
     pub fn delete<D: Document>(&self, id: &str) -> Result<()> {
         let sql = format!("DELETE FROM {} WHERE id = ?1", D::TABLE);
         self.with("write to", |connection| connection.execute(&sql, [id])).map(drop)

@@ -2,7 +2,7 @@
 
 use super::pb::capability::{self as pb, capability_evidence::Identity, capability_key::Kind};
 use crate::{
-    capability::{Evidence, Extension, Key, Observation, Reason, Snapshot},
+    capability::{Evidence, Extension, Key, Observation, Platform, Reason, Snapshot},
     input::text::{clip, printable},
     sandbox::Record,
 };
@@ -16,13 +16,17 @@ pub fn snapshot(snapshot: &Snapshot) -> pb::CapabilitySnapshot {
     }
 }
 
-fn observation(observation: &Observation) -> pb::CapabilityObservation {
-    let kind = match &observation.key {
+fn key(key: &Key) -> pb::CapabilityKey {
+    let kind = match key {
         Key::Platform(platform) => Kind::Platform(*platform as i32),
         Key::Extension(own) => Kind::Extension(extension(own)),
     };
+    pb::CapabilityKey { kind: Some(kind) }
+}
+
+fn observation(observation: &Observation) -> pb::CapabilityObservation {
     pb::CapabilityObservation {
-        key: Some(pb::CapabilityKey { kind: Some(kind) }),
+        key: Some(key(&observation.key)),
         state: observation.reason.state() as i32,
         provider: observation.key.provider() as i32,
         observed_at: Some(observation.observed_at.into()),
@@ -31,6 +35,20 @@ fn observation(observation: &Observation) -> pb::CapabilityObservation {
         reason_code: observation.reason as i32,
         reason: observation.explanation(),
     }
+}
+
+/// What the sandbox needed to be admitted, and what becomes of it if each is lost.
+pub fn requirements(record: &Record) -> Vec<pb::CapabilityRequirement> {
+    use pb::CapabilityLossPolicy as Policy;
+    let requirement = |(needed, _): (Key, _)| {
+        let policy = match &needed {
+            Key::Platform(Platform::NetworkBridge) => Policy::Degrade,
+            Key::Platform(platform) if platform.has_a_condition() => Policy::FailStop,
+            _ => Policy::AdmissionOnly,
+        };
+        pb::CapabilityRequirement { key: Some(key(&needed)), loss_policy: policy.into() }
+    };
+    record.spec.needs(record.image().map(|image| image.format)).into_iter().map(requirement).collect()
 }
 
 /// One for each capability whose loss would matter to the sandbox.
@@ -52,7 +70,7 @@ pub fn conditions(record: &Record) -> pb::CapabilityConditionSet {
             _ => State::Degraded,
         };
         pb::CapabilityCondition {
-            key: Some(pb::CapabilityKey { kind: Some(Kind::Platform(platform as i32)) }),
+            key: Some(key(&platform.into())),
             state: state.into(),
             reason_code: reason as i32,
             message: trouble.map(|trouble| clip(&printable(&trouble.seen), 1024)).unwrap_or_default(),

@@ -14,7 +14,7 @@ use crate::{
     capability::{Extension, MAX_EXTENSIONS},
     input::text::{quoted, suggest},
     policy::{CidrRule, DomainRule, Policy, PortRange, Protocol},
-    sandbox::{Amounts, Request},
+    sandbox::{Amounts, Request, mounts::Wanted},
 };
 
 /// Labels of a run that stand in for fields that `ExecutionConfig` lacks.
@@ -41,8 +41,18 @@ pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
         }),
         network: Some(pb::NetworkSpec {
             egress_policy: encode_policy(&request.policy),
-            ..Default::default()
+            mode: if request.host_network { pb::NetworkMode::Host } else { pb::NetworkMode::Unspecified }
+                .into(),
         }),
+        image_mounts: request
+            .mounts
+            .iter()
+            .map(|Wanted { image, target }| pb::ImageMount {
+                image: image.clone(),
+                target: target.clone(),
+                readonly: true,
+            })
+            .collect(),
         extension_capability_requirements: request.extensions.iter().map(required).collect(),
         ..Default::default()
     };
@@ -82,18 +92,6 @@ fn encode_policy(policy: &Policy) -> Option<pb::NetworkEgressPolicy> {
     Some(pb::NetworkEgressPolicy { policy: Some(kind) })
 }
 
-/// The first field of `config` that this node does not implement. Ignoring one would run the
-/// workload without something that it asked for.
-pub fn unsupported(config: &pb::ExecutionConfig) -> Option<&'static str> {
-    let host_network = config.network.as_ref().is_some_and(|network| network.mode() == pb::NetworkMode::Host);
-    let fields = [
-        (!config.secret_env.is_empty() || !config.secret_files.is_empty(), "secrets by id"),
-        (!config.image_mounts.is_empty(), "image mounts"),
-        (host_network, "host networking"),
-    ];
-    fields.into_iter().find_map(|(used, name)| used.then_some(name))
-}
-
 pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> Result<Request, String> {
     let known = [USER, KEEP_ENTRYPOINT, PIDS_LIMIT];
     if let Some(name) =
@@ -119,6 +117,13 @@ pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> 
         requests: decode_amounts(resources.requests)?,
         limits: decode_amounts(resources.limits)?,
         pids_limit: label(labels, PIDS_LIMIT)?,
+        host_network: config.network.as_ref().is_some_and(|network| network.mode() == pb::NetworkMode::Host),
+        mounts: config
+            .image_mounts
+            .into_iter()
+            .map(|mount| Wanted { image: mount.image.trim().into(), target: mount.target })
+            .collect(),
+        secret_paths: Vec::new(),
         policy: decode_network(config.network.unwrap_or_default())?,
         extensions: extensions
             .map(|wanted| Extension::new(&wanted.name, &wanted.value))
@@ -161,7 +166,7 @@ fn decode_network(network: pb::NetworkSpec) -> Result<Policy, String> {
         }
     };
     match (pb::NetworkMode::try_from(network.mode), policy) {
-        (Ok(pb::NetworkMode::Unspecified | pb::NetworkMode::Default), policy) => {
+        (Ok(pb::NetworkMode::Unspecified | pb::NetworkMode::Default | pb::NetworkMode::Host), policy) => {
             Ok(policy.unwrap_or(Policy::Unrestricted))
         }
         (Ok(pb::NetworkMode::Isolated), None | Some(Policy::DenyAll)) => Ok(Policy::DenyAll),

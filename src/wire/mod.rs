@@ -20,9 +20,10 @@ mod generated {
 pub mod pb {
     pub use super::generated::{
         axern::{
+            common::file::v1 as file,
             control::{
-                capability::v1 as capability, common::v1 as common, environment::v1 as environment,
-                run::v1 as run,
+                admin::v1 as admin, capability::v1 as capability, common::v1 as common,
+                environment::v1 as environment, run::v1 as run,
             },
             node::sandbox::v1 as sandbox,
             private::control::node::v1 as node,
@@ -31,9 +32,11 @@ pub mod pb {
     };
 }
 
-static DESCRIPTORS: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| {
-    DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]).ok()
-});
+/// A `FileDescriptorSet` of every message and service.
+pub const ENCODED_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+static DESCRIPTORS: LazyLock<Option<DescriptorPool>> =
+    LazyLock::new(|| DescriptorPool::decode(ENCODED_DESCRIPTORS).ok());
 
 /// A message in proto3's JSON mapping. `name` is its full name.
 pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::Value> {
@@ -44,10 +47,13 @@ pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::
     Ok(serde_json::to_value(DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?)
 }
 
-/// Counts and sizes are signed on the wire.
 /// Metadata on ReadOutput: the workload is to wait for this reader, so that it misses nothing.
 pub const ATTACHED: &str = "holdfast-attached";
 
+/// Metadata on the archive calls: symbolic links are carried, which the wire has no policy for.
+pub const KEEP_LINKS: &str = "holdfast-keep-links";
+
+/// Counts and sizes are signed on the wire.
 pub fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

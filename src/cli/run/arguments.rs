@@ -1,15 +1,48 @@
 //! The flags of `holdfast run`, and the request that they come to.
 
-use std::ffi::OsString;
+use std::{collections::BTreeMap, ffi::OsString};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
+use super::secrets::SecretFlags;
 use crate::{
-    cli::policy_flags::{PolicyFlags, each},
+    cli::{
+        input::InputFlags,
+        policy_flags::{PolicyFlags, each},
+    },
     input::quantity::{parse_bytes, parse_cpu},
-    sandbox::{Amounts, Request},
+    sandbox::{
+        Amounts, Request,
+        mounts::{HOST_PREFIX, Wanted},
+    },
 };
+
+// Those that `exec` has too.
+#[derive(clap::Args)]
+pub struct CommandFlags {
+    /// Set a variable; without =VALUE, pass on this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The working directory
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<String>,
+    /// Run as this user of the image
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    pub user: Option<String>,
+}
+
+impl CommandFlags {
+    pub fn variables(&self) -> Result<BTreeMap<String, String>> {
+        let variable = |text: &String| match text.split_once('=') {
+            Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+            None => std::env::var(text).map(|value| (text.clone(), value)).ok().with_context(|| {
+                format!("--env: {text} is not set here (sudo drops most variables); write {text}=VALUE")
+            }),
+        };
+        self.env.iter().map(variable).collect()
+    }
+}
 
 #[derive(clap::Args)]
 #[command(
@@ -22,21 +55,22 @@ pub struct Arguments {
     /// Accepted out of Docker habit: a sandbox's files are always removed when it ends
     #[arg(long = "rm", hide = true)]
     _remove: bool,
-    /// Set a variable; without =VALUE, pass on this shell's
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<String>,
-    /// The working directory
-    #[arg(short, long, value_name = "DIR")]
-    workdir: Option<String>,
-    /// Run as this user of the image
-    #[arg(short, long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
+    #[command(flatten)]
+    pub input: InputFlags,
+    #[command(flatten)]
+    flags: CommandFlags,
     /// Replace the image's ENTRYPOINT
     #[arg(long, value_name = "PROGRAM")]
     entrypoint: Option<String>,
     /// Run only on a node that has this extension capability
     #[arg(long, value_name = "NAME=VALUE")]
     require: Vec<String>,
+    /// Mount another image read-only, or a directory that sandbox.allow_host_mounts allows
+    #[arg(long, value_name = "PATH=IMAGE|host:DIR")]
+    mount: Vec<String>,
+    /// Use the node's own network, with no policy, if sandbox.allow_host_network allows it
+    #[arg(long)]
+    host_network: bool,
 
     /// Hard memory limit, gVisor's own share included, such as 256Mi
     #[arg(short, long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
@@ -62,6 +96,18 @@ pub struct Arguments {
     /// Replaces the image's CMD
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
+
+    #[command(flatten)]
+    pub secrets: SecretFlags,
+}
+
+fn mount(text: &str) -> Result<Wanted, String> {
+    let (target, image) = text.split_once('=').ok_or("write PATH=IMAGE or PATH=host:DIR")?;
+    let image = match image.strip_prefix(HOST_PREFIX).and_then(|dir| std::path::absolute(dir).ok()) {
+        Some(dir) => format!("{HOST_PREFIX}{}", dir.display()),
+        None => super::anchored(image),
+    };
+    Ok(Wanted { image, target: target.into() })
 }
 
 /// On the wire zero means "no limit", which is not what anyone who types it may rely on.
@@ -80,7 +126,7 @@ impl Arguments {
         let flags = Self::augment_args(clap::Command::new("run"));
         let limits = flags
             .get_arguments()
-            .filter(|flag| flag.get_help_heading().is_some())
+            .filter(|flag| flag.get_help_heading().is_some_and(|heading| heading != "Secrets"))
             .filter_map(clap::Arg::get_long);
         let is_given = |flag: &String| self.command.iter().any(|word| word.split('=').next() == Some(flag));
         match limits.map(|name| format!("--{name}")).find(is_given) {
@@ -92,12 +138,6 @@ impl Arguments {
     }
 
     pub fn request(&self) -> Result<Request> {
-        let variable = |text: &String| match text.split_once('=') {
-            Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-            None => std::env::var(text).map(|value| (text.clone(), value)).ok().with_context(|| {
-                format!("--env: {text} is not set here (sudo drops most variables); write {text}=VALUE")
-            }),
-        };
         Ok(Request {
             argv: self
                 .entrypoint
@@ -107,9 +147,9 @@ impl Arguments {
                 .cloned()
                 .collect(),
             keep_entrypoint: self.entrypoint.is_none(),
-            env: self.env.iter().map(variable).collect::<Result<_>>()?,
-            cwd: self.workdir.clone().unwrap_or_default(),
-            user: self.user.clone().unwrap_or_default(),
+            env: self.flags.variables()?,
+            cwd: self.flags.workdir.clone().unwrap_or_default(),
+            user: self.flags.user.clone().unwrap_or_default(),
             read_only: self.read_only,
             requests: Amounts::default(),
             limits: Amounts {
@@ -120,6 +160,9 @@ impl Arguments {
             pids_limit: self.pids_limit,
             policy: self.egress.policy()?,
             extensions: each("--require", &self.require, str::parse)?,
+            host_network: self.host_network,
+            mounts: each("--mount", &self.mount, mount)?,
+            secret_paths: Vec::new(),
         })
     }
 }

@@ -2,14 +2,16 @@
 
 mod arguments;
 mod progress;
+mod secrets;
 
-use std::{io::IsTerminal, time::Duration};
+use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use arguments::Arguments;
+pub use arguments::{Arguments, CommandFlags};
 
 use super::{
     client::{Client, NoAgent, answer, explain, prompt_answer},
+    input::{InputFlags, RawMode, Sender},
     logs,
     terminal::{self, Interrupts},
 };
@@ -19,24 +21,31 @@ use crate::{
     wire::{
         execution,
         pb::{
-            agent::{CheckAdmissionRequest, ReadEgressLogRequest, SignalSandboxRequest},
+            agent::{
+                CheckAdmissionRequest, CreateSandboxRequest, ReadEgressLogRequest, SignalSandboxRequest,
+            },
             common::WorkloadDiagnosticCode,
             environment::{
                 CreateEnvironmentRequest, DeleteEnvironmentRequest, Environment, EnvironmentImageSource,
                 EnvironmentSpec,
             },
             run::{CancelRunRequest, CreateRunRequest, Run, RunStatus, WatchRunRequest},
+            sandbox::ProcessOpen,
         },
         run::diagnostic_name,
     },
 };
 
 pub const NOT_STARTED: u8 = 125;
-const ECHO_TIME: Duration = Duration::from_millis(100);
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
     let request = arguments.request()?;
+    let (input, secrets) = (arguments.input, &arguments.secrets);
+    if !arguments.detach {
+        input.check()?;
+    }
+    let (secret_env, secret_files) = (secrets.variables()?, secrets.files()?);
     let client = Client::connect().await?;
     let environment_id = prepare(&client, &request, &arguments.image).await?;
 
@@ -49,15 +58,21 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         labels,
         ..Default::default()
     };
-    let created = answer(client.runs().create_run(create)).await;
+    let (stdin, terminal) = (input.interactive, input.terminal());
+    let create = CreateSandboxRequest { run: Some(create), secret_env, secret_files, stdin, terminal };
+    let created = answer(client.agent().create_sandbox(create)).await;
     // The run keeps its own copy, and the image stays in the cache.
     client.environments().delete_environment(DeleteEnvironmentRequest { environment_id }).await.ok();
     let id = created?.run.context("the agent returned no run")?.id;
 
+    let raw = ((input.interactive || input.tty) && !arguments.detach)
+        .then(|| attach_input(&client, &id, input))
+        .transpose()?;
     let followed = tokio::select! {
         followed = follow(&client, &id, arguments.detach) => followed,
-        never = pass_on(&client, &id, &mut interrupts) => match never {},
+        signal = pass_on(&client, &id, &mut interrupts) => return Ok(128 + signal),
     };
+    drop(raw);
     match followed {
         Ok(run) if arguments.detach && (run.status() == RunStatus::Running || run.exit_code.is_some()) => {
             terminal::print(&id).map(|()| 0)
@@ -74,6 +89,14 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         // Nobody is reading any more.
         Err(error) => cancel(&client, &id).await.and(Err(error)),
     }
+}
+
+/// If this fails, so has the sandbox, and following it tells why.
+fn attach_input(client: &Client, id: &str, input: InputFlags) -> Result<Option<RawMode>> {
+    let ((sender, requests), mut agent) =
+        (Sender::open(ProcessOpen { allocation_id: id.into(), ..Default::default() }), client.agent());
+    tokio::spawn(async move { agent.attach_input(requests).await });
+    input.forward(sender)
 }
 
 /// Returns the environment's id. A refusal comes before the image is fetched.
@@ -133,15 +156,8 @@ async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
 }
 
 /// The first signal goes to the workload. If that cannot be done, or another comes, it is killed.
-async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> std::convert::Infallible {
-    let signal = interrupts.next().await;
-    // timeout(1) and others signal both a process and its group, and that is one request.
-    let echoes = async {
-        loop {
-            interrupts.next().await;
-        }
-    };
-    tokio::time::timeout(ECHO_TIME, echoes).await.ok();
+async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> u8 {
+    let signal = interrupts.next_request().await;
     if prompt_answer(
         client.agent().signal_sandbox(SignalSandboxRequest { id: id.into(), signal: signal.into() }),
     )
@@ -155,7 +171,7 @@ async fn pass_on(client: &Client, id: &str, interrupts: &mut Interrupts) -> std:
         _ = interrupts.next() => {}
     }
     // A third signal means that the agent or our own reader is stuck.
-    std::process::exit(128 + i32::from(signal))
+    signal
 }
 
 async fn cancel(client: &Client, id: &str) -> Result<()> {

@@ -17,7 +17,12 @@ use crate::{
         network::Port,
         process,
     },
-    sandbox::{Machine, Phase, Record, root::Root, shim::Shim},
+    sandbox::{
+        Machine, Phase, Record,
+        mounts::{MAX_TARGETS, views},
+        root::Root,
+        shim::Shim,
+    },
 };
 
 fn is_named_by_id(path: &Path) -> bool {
@@ -29,9 +34,12 @@ fn sandbox_dir<'a>(layout: &Layout, path: &'a Path) -> Option<&'a Path> {
     path.parent().filter(|dir| is_named_by_id(dir) && dir.parent() == Some(&layout.sandboxes()))
 }
 
-fn mounts(dir: &Path, has_link: bool) -> impl Iterator<Item = std::path::PathBuf> {
+fn mounts(dir: &Path, has_link: bool, further: usize) -> impl Iterator<Item = std::path::PathBuf> {
     let Root { merged, writable, .. } = Root::within(dir);
-    [merged, writable].into_iter().chain(has_link.then(|| Shim(dir.into()).netns()))
+    [merged, writable]
+        .into_iter()
+        .chain(has_link.then(|| Shim(dir.into()).netns()))
+        .chain(views(dir, further))
 }
 
 impl Survey {
@@ -81,7 +89,8 @@ impl Survey {
         things.extend(groups.filter(|group| is_named_by_id(&group.path())).map(Thing::Cgroup));
 
         let is_ours = |point: &std::path::PathBuf| {
-            sandbox_dir(layout, point).is_some_and(|dir| mounts(dir, true).any(|own| own == *point))
+            sandbox_dir(layout, point)
+                .is_some_and(|dir| mounts(dir, true, MAX_TARGETS).any(|own| own == *point))
                 || machine.images.cache.is_stale_mount(point)
         };
         things.extend(mount::points_below(&layout.root)?.into_iter().filter(is_ours).map(Thing::Mount));
@@ -112,7 +121,7 @@ impl Survey {
         let mut things = vec![Thing::Directory(dir.clone())];
         if !record.released {
             things.push(Thing::Processes(record.id.clone()));
-            things.extend(mounts(&dir, record.port.is_some()).map(Thing::Mount));
+            things.extend(mounts(&dir, record.port.is_some(), record.mounts.len()).map(Thing::Mount));
             things.extend(record.spec.storage_limit.map(|_| Thing::LoopDevice(Root::within(&dir).disk)));
             things.extend(record.cgroup.clone().map(Thing::Cgroup));
             // It may be from before a change of the setting `cgroup`.

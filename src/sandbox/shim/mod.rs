@@ -7,13 +7,13 @@ mod process;
 mod pump;
 
 use std::{
-    os::unix::net::UnixStream,
+    os::{fd::BorrowedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 pub use process::run;
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +52,13 @@ enum Request {
         env: Vec<String>,
         cwd: String,
         user: String,
+        has_input: bool,
+        terminal: Option<(u16, u16)>,
+        secret_files: Vec<Vec<u8>>,
     },
+    /// Each comes with a session's two sockets, for the helper.
+    Open,
+    Attach,
     Signal {
         signal: i32,
     },
@@ -144,8 +150,25 @@ impl Shim {
         })
     }
 
-    pub fn start(&self, Workload { argv, env, cwd, user }: Workload) -> Result<()> {
-        self.call(&Request::Start { argv, env, cwd, user }, BOOT_TIME + ANSWER_TIME).map(drop)
+    pub fn start(
+        &self,
+        Workload { argv, env, cwd, user, has_input, terminal, secret_files }: Workload,
+    ) -> Result<()> {
+        let terminal = terminal.map(|size| (size.columns, size.rows));
+        let secret_files = secret_files.into_iter().map(|bytes| bytes.0).collect();
+        let start = Request::Start { argv, env, cwd, user, has_input, terminal, secret_files };
+        self.call(&start, BOOT_TIME + ANSWER_TIME).map(drop)
+    }
+
+    /// Hands a new session's sockets to the helper. With `to_workload`, they are for its own input.
+    pub fn open_session(&self, sockets: [BorrowedFd<'_>; 2], to_workload: bool) -> Result<()> {
+        let request = if to_workload { Request::Attach } else { Request::Open };
+        match channel::call::<Status>(&self.socket(), VERSION, &request, &sockets, ANSWER_TIME) {
+            Err(error) if error.to_string().contains("unknown variant") => {
+                bail!("it was started by an older holdfast, whose sandboxes take no commands or file calls")
+            }
+            called => called.map(drop).context("the sandbox's shim"),
+        }
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {

@@ -3,7 +3,10 @@
 use std::{
     fs::File,
     io::{PipeWriter, Write},
-    os::{fd::AsFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
     path::PathBuf,
     sync::{Arc, Condvar, Mutex, PoisonError},
     thread,
@@ -12,11 +15,14 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::{
+    net::SendFlags,
+    process::{Pid, Signal, WaitOptions},
+};
 
 use super::{BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION, boot::Boot, pump::Pump};
 use crate::{
-    guest::protocol::{Message, Workload},
+    guest::protocol::{Bytes, Message, Size, Workload},
     host::{channel, clock, files, lock, process, tool},
     sandbox::{
         output::{Stream, Writer},
@@ -155,16 +161,16 @@ impl Shared {
 
     fn serve(&self, stream: UnixStream) {
         let mut watching = false;
-        let answered = channel::answer(&stream, VERSION, |request, _| {
+        let answered = channel::answer(&stream, VERSION, |request, fds| {
             watching = matches!(request, Request::Watch);
-            self.obey(request).map(|()| lock(&self.state).status)
+            self.obey(request, &fds).map(|()| lock(&self.state).status)
         });
         if watching && answered.is_ok() {
             self.pump.add_watcher(stream);
         }
     }
 
-    fn obey(&self, request: Request) -> Result<()> {
+    fn obey(&self, request: Request, fds: &[OwnedFd]) -> Result<()> {
         match request {
             Request::AwaitBoot => {
                 let waited = self.booted.wait_timeout_while(lock(&self.state), 2 * BOOT_TIME, |state| {
@@ -176,14 +182,25 @@ impl Shared {
                 );
                 Ok(())
             }
-            Request::Start { argv, env, cwd, user } => self.start(Workload { argv, env, cwd, user }),
-            Request::Signal { signal } => {
-                Ok(Message::Signal(signal)
-                    .write(lock(&self.helper).as_mut().context("it has not booted")?)?)
+            Request::Start { argv, env, cwd, user, has_input, terminal, secret_files } => {
+                let terminal = terminal.map(|(columns, rows)| Size { columns, rows });
+                let secret_files = secret_files.into_iter().map(Bytes).collect();
+                self.start(Workload { argv, env, cwd, user, has_input, terminal, secret_files })
             }
+            Request::Signal { signal } => self.tell(&Message::Signal { signal }, &[]),
+            Request::Open => self.tell(&Message::Open, fds),
+            Request::Attach => self.tell(&Message::Attach, fds),
             Request::Kill => self.kill_at(clock::uptime()),
             Request::Watch => Ok(()),
         }
+    }
+
+    /// It waits for nothing, so a helper that has stopped reading holds up no thread here.
+    fn tell(&self, message: &Message, fds: &[OwnedFd]) -> Result<()> {
+        let (helper, fds) = (lock(&self.helper), fds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        let channel = helper.as_ref().context("it has not booted")?;
+        channel::send(channel, &message.frame()?, &fds, SendFlags::DONTWAIT)
+            .context("the guest helper takes no requests")
     }
 
     fn start(&self, workload: Workload) -> Result<()> {
@@ -193,11 +210,11 @@ impl Shared {
             bail!("the workload has been started already");
         }
         self.pump.hand_over_to_workload();
-        Message::Start(workload).write(channel)?;
+        Message::Start { workload }.write(channel)?;
         let reply = Message::read(channel);
         let mut state = lock(&self.state);
         match reply {
-            Ok(Message::Failed(cause)) => {
+            Ok(Message::Refused { cause, .. }) => {
                 Err(anyhow!(state.start_error.insert(tool::one_line(&cause)).clone()))
             }
             // Anything else may be the doing of a workload that is running already.

@@ -1,0 +1,66 @@
+//! `NodeAdmin`'s reading calls, for the one node that there is.
+
+use std::time::SystemTime;
+
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply};
+use crate::{
+    input::text::quoted,
+    sandbox::Phase,
+    wire::{
+        self,
+        pb::admin::{self as pb, AdminNodeLifecycleStatus as Lifecycle, node_admin_server::NodeAdmin},
+    },
+};
+
+#[tonic::async_trait]
+impl NodeAdmin for Api {
+    async fn list_admin_nodes(
+        &self,
+        request: Request<pb::ListAdminNodesRequest>,
+    ) -> Reply<pb::ListAdminNodesResponse> {
+        let (node, now) = (&self.node, SystemTime::now());
+        let is_wanted = [Lifecycle::Unspecified, Lifecycle::Active]
+            .map(i32::from)
+            .contains(&request.get_ref().lifecycle_status);
+        let own = pb::AdminNode {
+            node_id: node.config.node_id.clone(),
+            lifecycle_status: Lifecycle::Active.into(),
+            heartbeat_fresh: true,
+            summary_fresh: true,
+            axnoded_ready: node.book.snapshot().ready,
+            admitted_at: now.checked_sub(node.started.elapsed()).map(Into::into),
+            last_heartbeat_at: Some(now.into()),
+            ..Default::default()
+        };
+        Ok(Response::new(pb::ListAdminNodesResponse {
+            nodes: is_wanted.then_some(own).into_iter().collect(),
+        }))
+    }
+
+    async fn get_node_capability_snapshot(
+        &self,
+        request: Request<pb::GetNodeCapabilitySnapshotRequest>,
+    ) -> Reply<pb::GetNodeCapabilitySnapshotResponse> {
+        let (wanted, own) = (&request.get_ref().node_id, &self.node.config.node_id);
+        if !wanted.is_empty() && !wanted.eq_ignore_ascii_case(own) {
+            return Err(Status::not_found(format!("there is no node {}; this one is {own}", quoted(wanted))));
+        }
+        let snapshot = Some(wire::capability::snapshot(&self.node.book.snapshot()));
+        Ok(Response::new(pb::GetNodeCapabilitySnapshotResponse { snapshot }))
+    }
+
+    async fn get_allocation_capability_diagnostics(
+        &self,
+        request: Request<pb::GetAllocationCapabilityDiagnosticsRequest>,
+    ) -> Reply<pb::GetAllocationCapabilityDiagnosticsResponse> {
+        let record = self.node.sandboxes.find(&request.get_ref().allocation_id)?.record();
+        Ok(Response::new(pb::GetAllocationCapabilityDiagnosticsResponse {
+            allocation_id: record.id.clone(),
+            node_id: self.node.config.node_id.clone(),
+            requirements: wire::capability::requirements(&record),
+            condition_set: (record.phase != Phase::Starting).then(|| wire::capability::conditions(&record)),
+        }))
+    }
+}

@@ -1,0 +1,245 @@
+//! Trees as tar streams. The helper sends and takes plain entries, so an archive that a client
+//! gets is well formed, and leads nowhere outside its directory, whatever the sandbox does.
+
+use std::{
+    ffi::OsStr,
+    io::{self, Read},
+    os::unix::ffi::OsStrExt,
+    path::{Component, Path, PathBuf},
+};
+
+use futures_util::{StreamExt, stream};
+use tar::{EntryType, Header};
+use tokio::{runtime::Handle, sync::Semaphore};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use tonic::{Status, Streaming};
+
+use super::{Api, Replies, files};
+use crate::{
+    guest::protocol::{Bytes, CHUNK_BYTES, Call, Entry, Kind, Message},
+    host::{blocking, tool::one_line},
+    image::headers::Metered,
+    input::text::quoted,
+    sandbox::session::{ANSWER_TIME, Session, SessionError},
+    wire::pb::{
+        file::{SandboxArchiveFormat, SandboxArchiveSymlinkPolicy},
+        sandbox::{self as pb, upload_archive_request::Payload},
+    },
+};
+
+const BLOCK: u64 = 512;
+const NANOS: i64 = 1_000_000_000;
+
+/// The tar reader blocks, so each upload takes a thread.
+static UPLOADS: Semaphore = Semaphore::const_new(64);
+
+fn check_options(format: i32, symlink_policy: i32) -> Result<(), Status> {
+    let are_known = SandboxArchiveFormat::try_from(format).is_ok()
+        && SandboxArchiveSymlinkPolicy::try_from(symlink_policy).is_ok();
+    are_known
+        .then_some(())
+        .ok_or_else(|| Status::invalid_argument("the only format is TAR, and the only symlink policy REJECT"))
+}
+
+/// `name` with no `.` in it, if it is relative and never goes up.
+fn within(name: &[u8]) -> Option<PathBuf> {
+    let parts = Path::new(OsStr::from_bytes(name)).components().filter(|part| *part != Component::CurDir);
+    let is_text = !name.contains(&0) && name.len() <= 4096;
+    parts
+        .map(|part| matches!(part, Component::Normal(_)).then_some(part))
+        .collect::<Option<_>>()
+        .filter(|_| is_text)
+}
+
+fn shown(name: &[u8]) -> String {
+    quoted(&String::from_utf8_lossy(name))
+}
+
+impl Api {
+    pub(super) async fn download(
+        &self,
+        request: pb::DownloadArchiveRequest,
+        keep_links: bool,
+    ) -> Result<Replies<pb::DownloadArchiveResponse>, Status> {
+        check_options(request.format, request.symlink_policy)?;
+        let session = self.begin_call(&request.allocation_id, request.path, Call::Download).await?;
+        let packer = Packer { session, keep_links, file: None, tar: tar::Builder::new(Vec::new()) };
+        let chunks = stream::try_unfold(Some(packer), |packer| async {
+            let Some(mut packer) = packer else { return Ok(None) };
+            let mut goes_on = true;
+            while goes_on && packer.tar.get_ref().len() < CHUNK_BYTES {
+                goes_on = packer.step().await?;
+            }
+            let chunk = std::mem::take(packer.tar.get_mut());
+            Ok(Some((pb::DownloadArchiveResponse { chunk }, goes_on.then_some(packer))))
+        });
+        Ok(chunks.boxed())
+    }
+
+    pub(super) async fn upload(
+        &self,
+        mut requests: Streaming<pb::UploadArchiveRequest>,
+        keep_links: bool,
+    ) -> Result<(), Status> {
+        let first = tokio::time::timeout(ANSWER_TIME, requests.message()).await.unwrap_or(Ok(None))?;
+        let Some(Payload::Open(open)) = first.and_then(|first| first.payload) else {
+            return Err(Status::invalid_argument("the first message must be an open"));
+        };
+        check_options(open.format, open.symlink_policy)?;
+        let turn = UPLOADS.acquire().await;
+        let call = Call::Upload { parents: open.create_parents, overwrite: open.overwrite };
+        let mut session = self.begin_call(&open.allocation_id, open.path, call).await?;
+        let chunks =
+            Box::pin(tokio_stream::StreamExt::timeout(requests, ANSWER_TIME)).map(|request| match request {
+                Ok(Ok(pb::UploadArchiveRequest { payload: Some(Payload::Chunk(chunk)) })) => {
+                    Ok(io::Cursor::new(chunk))
+                }
+                Ok(Ok(_)) => Err(io::Error::other("only the first message may be an open")),
+                Ok(Err(status)) => Err(io::Error::other(status.message().to_owned())),
+                Err(_) => Err(io::Error::other("nothing more of it came for a minute")),
+            });
+        let unpacked = blocking(move || {
+            let (tar, _turn) = (SyncIoBridge::new(StreamReader::new(chunks)), turn);
+            let tell = |message| Ok(Handle::current().block_on(session.tell(&message))?);
+            unpack(tar, keep_links, tell).map(|()| session)
+        });
+        files::finish(unpacked.await?).await.map(drop)
+    }
+}
+
+fn unpack(
+    tar: impl Read,
+    keep_links: bool,
+    mut tell: impl FnMut(Message) -> Result<(), Status>,
+) -> Result<(), Status> {
+    let unreadable = |error: &dyn std::fmt::Display| {
+        Status::invalid_argument(format!(
+            "the archive is not a readable tar stream: {}",
+            one_line(&error.to_string())
+        ))
+    };
+    let (reader, meter) = Metered::new(tar);
+    let (mut archive, mut buffer) = (tar::Archive::new(reader), vec![0; CHUNK_BYTES]);
+    for member in archive.entries().map_err(|error| unreadable(&error))? {
+        let mut member = member.map_err(|error| unreadable(&error))?;
+        let pax = meter.take_header().map_err(|error| unreadable(&error))?;
+        let name = pax.get("path").map_or_else(|| member.path_bytes().into_owned(), Vec::from);
+        let target = pax
+            .get("linkpath")
+            .map(Vec::from)
+            .or(member.link_name_bytes().map(Vec::from))
+            .unwrap_or_default();
+        let refuse = |why: &str| Status::invalid_argument(format!("the archive's {} {why}", shown(&name)));
+        let confined = |name: &[u8]| {
+            let path = within(name).ok_or_else(|| refuse("leads outside the directory"))?;
+            Ok::<_, Status>(Bytes(path.as_os_str().as_bytes().into()))
+        };
+        let header = member.header();
+        let (kind, target) = match header.entry_type() {
+            EntryType::XGlobalHeader => (None, Bytes::default()),
+            EntryType::Regular if crate::image::sparse::size(&pax).is_some() => {
+                return Err(refuse("is a sparse file in PAX form; pack it without --sparse"));
+            }
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                (Some(Kind::File), Bytes::default())
+            }
+            EntryType::Directory => (Some(Kind::Directory), Bytes::default()),
+            EntryType::Link => (Some(Kind::HardLink), confined(&target)?),
+            EntryType::Symlink if keep_links && target.len() <= 4096 => (Some(Kind::Symlink), Bytes(target)),
+            EntryType::Symlink => return Err(refuse("is a symbolic link, which the policy REJECT refuses")),
+            _ => return Err(refuse("is not a file or a directory")),
+        };
+        let (seconds, nanos) = pax.time("mtime").unwrap_or((header.mtime().unwrap_or(0).cast_signed(), 0));
+        let (mode, mtime_ns) =
+            (header.mode().unwrap_or(0o644), seconds.saturating_mul(NANOS).saturating_add(nanos));
+        let mut left = if kind == Some(Kind::File) { member.size() } else { 0 };
+        if let Some(kind) = kind {
+            tell(Message::Entry {
+                entry: Entry { path: confined(&name)?, kind, size: left, mode, mtime_ns, target },
+            })?;
+        }
+        while left > 0 {
+            let piece = &mut buffer[..usize::try_from(left).unwrap_or(usize::MAX).min(CHUNK_BYTES)];
+            member.read_exact(piece).map_err(|error| unreadable(&error))?;
+            left -= piece.len() as u64;
+            tell(Message::data(piece))?;
+        }
+        io::copy(&mut member, &mut io::sink()).map_err(|error| unreadable(&error))?;
+        meter.expect_header();
+    }
+    tell(Message::Done)
+}
+
+struct Packer {
+    session: Session,
+    keep_links: bool,
+    /// The size of the file whose data is coming, and how much of it has.
+    file: Option<(u64, u64)>,
+    tar: tar::Builder<Vec<u8>>,
+}
+
+impl Packer {
+    /// Takes one message. Returns whether more follow.
+    async fn step(&mut self) -> Result<bool, Status> {
+        match (self.session.replies.next_within(ANSWER_TIME).await?, self.file) {
+            (Message::Entry { entry }, None) => self.begin(entry)?,
+            (Message::Data { bytes }, Some((size, had)))
+                if (1..=size - had).contains(&(bytes.0.len() as u64)) =>
+            {
+                let has = had + bytes.0.len() as u64;
+                let padding = if has == size { size.wrapping_neg() % BLOCK } else { 0 };
+                self.tar.get_mut().extend(bytes.0.into_iter().chain((0..padding).map(|_| 0)));
+                self.file = (has < size).then_some((size, has));
+            }
+            (Message::Done, None) => return self.tar.finish().map(|()| false).map_err(Status::from),
+            _ => return Err(SessionError::Broken.into()),
+        }
+        Ok(true)
+    }
+
+    fn begin(&mut self, entry: Entry) -> Result<(), Status> {
+        let path = within(&entry.path.0).ok_or(SessionError::Broken)?;
+        let path = if path.as_os_str().is_empty() { ".".into() } else { path };
+        let mut header = Header::new_gnu();
+        header.set_mode(entry.mode & 0o7777);
+        header.set_mtime((entry.mtime_ns / NANOS).try_into().unwrap_or(0));
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_size(0);
+        let written = match entry.kind {
+            Kind::File => {
+                header.set_entry_type(EntryType::Regular);
+                header.set_size(entry.size);
+                self.file = (entry.size > 0).then_some((entry.size, 0));
+                // With no data, the builder writes the header alone.
+                self.tar.append_data(&mut header, path, io::empty())
+            }
+            Kind::Directory => {
+                header.set_entry_type(EntryType::Directory);
+                self.tar.append_data(&mut header, path, io::empty())
+            }
+            Kind::Symlink if self.keep_links => {
+                header.set_entry_type(EntryType::Symlink);
+                self.tar.append_link(&mut header, path, OsStr::from_bytes(&entry.target.0))
+            }
+            Kind::Symlink => {
+                return Err(Status::failed_precondition(format!(
+                    "{} is a symbolic link, which the policy REJECT refuses",
+                    shown(&entry.path.0)
+                )));
+            }
+            // Sockets, FIFOs and devices have no content.
+            Kind::Other | Kind::HardLink => Ok(()),
+        };
+        written.map_err(|_| SessionError::Broken.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_name_stays_within_its_directory() {
+        assert_eq!(super::within(b"./a//b/."), Some("a/b".into()));
+        assert_eq!([&b"/a"[..], b"a/../b", b"..", b"a\0"].map(super::within), [const { None }; 4]);
+    }
+}

@@ -1,0 +1,111 @@
+//! Which services are served where.
+
+use anyhow::Result;
+use axum::{
+    Router,
+    body::Body,
+    extract::Request,
+    middleware::{self, Next},
+    response::Response,
+};
+use tonic::{Code, Status, server::NamedService, service::Routes};
+use tonic_health::{
+    ServingStatus,
+    server::{HealthReporter, health_reporter},
+};
+
+use super::{Api, Socket, files::MAX_MESSAGE_BYTES, tls::Listener};
+use crate::{
+    input::text::quoted,
+    wire::{
+        ENCODED_DESCRIPTORS,
+        pb::{
+            admin::node_admin_server::NodeAdminServer, agent::agent_server::AgentServer,
+            environment::environment_control_server::EnvironmentControlServer,
+            run::run_control_server::RunControlServer, sandbox::node_sandbox_server::NodeSandboxServer,
+        },
+    },
+};
+
+const EVERYWHERE: [&str; 4] = [
+    EnvironmentControlServer::<Api>::NAME,
+    RunControlServer::<Api>::NAME,
+    NodeSandboxServer::<Api>::NAME,
+    NodeAdminServer::<Api>::NAME,
+];
+
+impl Api {
+    pub async fn serve(self, socket: &Socket, listener: Option<Listener>) -> Result<()> {
+        let remote = async {
+            let Some(listener) = listener else { return Ok(()) };
+            listener.serve(Self { is_remote: true, ..self.clone() }.routes()?).await
+        };
+        tokio::try_join!(socket.serve(self.routes()?), remote).map(drop)
+    }
+
+    fn routes(&self) -> Result<Router> {
+        let own = (!self.is_remote).then_some(AgentServer::<Self>::NAME);
+        let names: Vec<&str> = EVERYWHERE.into_iter().chain(own).collect();
+        let reflection = || {
+            let described = tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(ENCODED_DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+            names
+                .iter()
+                .chain(&["grpc.health.v1.Health"])
+                .fold(described, |builder, name| builder.with_service_name(*name))
+        };
+        let (reporter, health) = health_reporter();
+        let mut routes = Routes::new(EnvironmentControlServer::new(self.clone()))
+            .add_service(RunControlServer::new(self.clone()))
+            .add_service(NodeSandboxServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(NodeAdminServer::new(self.clone()))
+            .add_service(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
+        if own.is_some() {
+            routes = routes.add_service(AgentServer::new(self.clone()));
+        }
+        tokio::spawn(self.clone().report_health(reporter, names));
+        Ok(routes.into_axum_router().layer(middleware::from_fn(explain_unimplemented)))
+    }
+
+    /// The node as a whole is serving when `/health` says so, and each service once it is ready.
+    async fn report_health(self, reporter: HealthReporter, services: Vec<&str>) {
+        let status = |is_serving| if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+        let (mut changes, mut told) = (self.node.book.changes(), None);
+        loop {
+            let snapshot = changes.borrow_and_update().clone();
+            let now @ (is_healthy, is_ready) = (self.node.is_healthy(&snapshot), snapshot.ready);
+            if told.replace(now) != Some(now) {
+                reporter.set_service_status("", status(is_healthy)).await;
+                for service in &services {
+                    reporter.set_service_status(service, status(is_ready)).await;
+                }
+            }
+            if changes.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+/// tonic answers a call that it does not know with a bare code.
+async fn explain_unimplemented(request: Request, next: Next) -> Response {
+    let uri = request.uri().clone();
+    let response = next.run(request).await;
+    let status = Status::from_header_map(response.headers());
+    if !status.is_some_and(|status| status.code() == Code::Unimplemented && status.message().is_empty()) {
+        return response;
+    }
+    let message = match uri.path() {
+        path if path.contains("Tunnel") => "holdfast has no tunnels".into(),
+        path if path.contains("/ComputerUse") => "holdfast has no computer use".into(),
+        path if path.contains(".SecretControl/") => "holdfast stores no secrets".into(),
+        path => format!(
+            "{} is not served here: holdfast is one node, and not a whole control plane",
+            quoted(path)
+        ),
+    };
+    Status::unimplemented(message).into_http::<Body>()
+}

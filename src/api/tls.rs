@@ -1,0 +1,94 @@
+//! The TCP listeners. They speak mutual TLS only.
+
+use std::{
+    net::{self, SocketAddr},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use axum::Router;
+use rustls::{
+    ConfigBuilder, RootCertStore, ServerConfig,
+    server::{WantsServerCert, WebPkiClientVerifier},
+};
+use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::connection::{self, ACCEPT_PAUSE};
+use crate::{config::Config, crypto, host::pem};
+
+/// The files in `api.tls_dir`.
+pub const CA: &str = "ca.pem";
+pub const CERTIFICATE: &str = "server.pem";
+pub const KEY: &str = "server.key";
+
+/// Further ones wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 1024;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+pub struct Listener {
+    socket: net::TcpListener,
+    tls: TlsAcceptor,
+}
+
+fn trusting(authorities: Arc<RootCertStore>) -> Result<ConfigBuilder<ServerConfig, WantsServerCert>> {
+    let provider = Arc::new(crypto::provider());
+    let verifier = WebPkiClientVerifier::builder_with_provider(authorities, provider.clone()).build()?;
+    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    Ok(builder.with_client_cert_verifier(verifier))
+}
+
+impl Listener {
+    /// The SDK's, with an authority of its own. `None` unless `api.listen` is set.
+    pub fn for_clients(config: &Config) -> Result<Option<Self>> {
+        let Some(address) = config.api.listen else { return Ok(None) };
+        let [ca, certificate, key] = [CA, CERTIFICATE, KEY].map(|name| config.api.tls_dir.join(name));
+        let read = || anyhow::Ok((pem::authorities(&ca)?, pem::certificates(&certificate)?, pem::key(&key)?));
+        let (authorities, chain, key) =
+            read().context("api.listen needs the files in api.tls_dir, which `holdfast context` makes")?;
+        refuse_the_control_planes(&ca, config.control_plane.ca_file.as_deref())?;
+        let tls = trusting(authorities)?.with_single_cert(chain, key);
+        let tls = tls.context("the files in api.tls_dir do not work together")?;
+        Self::bind(address, tls).context("api.listen").map(Some)
+    }
+
+    fn bind(address: SocketAddr, mut tls: ServerConfig) -> Result<Self> {
+        tls.alpn_protocols = vec![b"h2".into()];
+        let socket =
+            net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, tls: Arc::new(tls).into() })
+    }
+
+    pub(super) async fn serve(self, routes: Router) -> Result<()> {
+        let (listener, places) =
+            (TcpListener::from_std(self.socket)?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        loop {
+            let place = places.clone().acquire_owned().await?;
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            stream.set_nodelay(true).ok();
+            let (handshake, routes) = (timeout(HANDSHAKE_TIME, self.tls.accept(stream)), routes.clone());
+            tokio::spawn(async move {
+                if let Ok(Ok(stream)) = handshake.await {
+                    connection::attend_remote(stream, routes).await;
+                }
+                drop(place);
+            });
+        }
+    }
+}
+
+/// Every node of the fleet has a certificate from that one, and could then run sandboxes here.
+fn refuse_the_control_planes(ours: &Path, theirs: Option<&Path>) -> Result<()> {
+    let theirs = theirs.and_then(|path| pem::certificates(path).ok()).unwrap_or_default();
+    ensure!(
+        !pem::certificates(ours)?.iter().any(|ours| theirs.contains(ours)),
+        "api.tls_dir has the control plane's authority; the API needs its own, which `holdfast context` makes"
+    );
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Starting a program as its user, on pipes or on a terminal.
+//!
+//! The pipes are gVisor's own, and the helper copies from them. The host's would not do: gVisor
+//! cuts a large write to one short where Linux would block, and an unbuffered Python loses the rest.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use super::{
+    protocol::Workload,
+    refusal::{ENOENT, ENOTDIR, Explain, Refusal, Result, refuse},
+    sys,
+    user::{self, Account},
+};
+
+pub struct Child {
+    /// Also the id of its process group.
+    pub pid: i32,
+    pub input: Option<File>,
+    /// stdout and stderr, or the terminal alone.
+    pub outputs: Vec<File>,
+    pub terminal: Option<File>,
+}
+
+pub fn account(spec: &str) -> Result<Account> {
+    user::resolve(spec, &user::database("/etc/passwd"), &user::database("/etc/group"))
+        .map_err(|cause| Refusal { errno: ENOENT, cause })
+}
+
+fn file(end: impl Into<OwnedFd>) -> File {
+    end.into().into()
+}
+
+/// Gives `command` its streams, and returns their other ends.
+fn connect(command: &mut Command, workload: &Workload) -> io::Result<Child> {
+    if let Some(size) = workload.terminal {
+        let (master, slave) = sys::open_terminal()?;
+        sys::resize_terminal(&master, size)?;
+        command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
+        sys::take_terminal(command);
+        let (input, outputs) = (Some(master.try_clone()?), vec![master.try_clone()?]);
+        return Ok(Child { pid: 0, input, outputs, terminal: Some(master) });
+    }
+    let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+    let (their_stdin, stdin) = workload.has_input.then(io::pipe).transpose()?.unzip();
+    command
+        .stdin(their_stdin.map_or_else(Stdio::null, Stdio::from))
+        .stdout(their_stdout)
+        .stderr(their_stderr);
+    command.process_group(0);
+    Ok(Child { pid: 0, input: stdin.map(file), outputs: vec![file(stdout), file(stderr)], terminal: None })
+}
+
+/// No other thread may be making files meanwhile.
+pub fn launch(workload: &Workload, account: Account) -> Result<Child> {
+    let Some((program, arguments)) = workload.argv.split_first() else {
+        return refuse(ENOENT, "there is no command to run".into());
+    };
+    if !Path::new(&workload.cwd).is_dir() {
+        return refuse(ENOTDIR, format!("the working directory {:?} does not exist", workload.cwd));
+    }
+    let mut command = Command::new(program);
+    // As that user, who can then open /dev/stdout again.
+    let child = sys::with_effective_uid(account.uid, || connect(&mut command, workload))
+        .while_trying("make the standard streams")?;
+    command.args(arguments).current_dir(&workload.cwd).env_clear().env("HOME", &account.home);
+    command.envs(workload.terminal.map(|_| ("TERM", "xterm")));
+    command.envs(workload.env.iter().filter_map(|pair| pair.split_once('=')));
+    sys::run_as(&mut command, account.uid, account.gid, account.groups);
+    match command.spawn() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            refuse(ENOENT, format!("cannot run {program:?}: the image has no such program"))
+        }
+        spawned => Ok(Child { pid: spawned.on("run", program.as_ref())?.id().cast_signed(), ..child }),
+    }
+}

@@ -1,0 +1,178 @@
+//! The agent's end of one command or file call in a sandbox.
+//!
+//! The helper shares the sandbox with untrusted code, so whatever comes from it is bounded, and is
+//! only ever passed on to the client. Dropping a session makes the helper kill what it started.
+
+use std::{
+    io,
+    os::{fd::AsFd, unix::net},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::OwnedSemaphorePermit,
+    time::timeout,
+};
+
+use super::{Phase, Sandbox};
+use crate::{
+    guest::protocol::{CHUNK_BYTES, Message},
+    host::blocking,
+    input::text::{clip, printable},
+};
+
+/// In one sandbox at once. Each is a process there, and holds a few buffers here.
+pub(super) const MAX_SESSIONS: usize = 256;
+/// A chunk of data, or an entry with two long paths.
+const MAX_REPLY_BYTES: usize = CHUNK_BYTES + 64;
+/// For the helper to answer, in a sandbox that may be short of CPU.
+pub const ANSWER_TIME: Duration = Duration::from_secs(60);
+/// For the agent to clean up after a sandbox that has ended, and to say why it did.
+const ENDING_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    #[error("the sandbox is not running: {0}")]
+    NotRunning(String),
+    #[error("the sandbox has {MAX_SESSIONS} commands and file calls under way, which is the limit")]
+    Busy,
+    #[error("{cause}")]
+    Refused { errno: i32, cause: String },
+    #[error("the sandbox's helper gave no answer in {} s", .0.as_secs())]
+    Silent(Duration),
+    #[error("the sandbox's helper was killed or broke off; the sandbox may be at its limit on processes")]
+    Broken,
+}
+
+impl SessionError {
+    pub fn means_absent(&self) -> bool {
+        matches!(self, Self::Refused { errno: nix::libc::ENOENT | nix::libc::ENOTDIR, .. })
+    }
+}
+
+type Result<T> = std::result::Result<T, SessionError>;
+
+pub struct Session {
+    pub replies: Replies,
+    pub requests: Requests,
+    /// For what must not wait behind data.
+    pub side: Requests,
+}
+
+pub struct Replies {
+    socket: BufReader<OwnedReadHalf>,
+    sandbox: Arc<Sandbox>,
+    _place: OwnedSemaphorePermit,
+}
+
+pub struct Requests(OwnedWriteHalf);
+
+impl Sandbox {
+    /// With `to_workload`, it is for the workload's own input. Waits for a sandbox that is starting.
+    pub async fn open_session(self: &Arc<Self>, to_workload: bool) -> Result<Session> {
+        let place = self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?;
+        // The boot has a time limit of its own.
+        self.watch_record().wait_for(|record| record.phase != Phase::Starting).await.ok();
+        self.why_not_running().map_or(Ok(()), Err)?;
+        let shim = self.shim.clone();
+        let opened = blocking(move || {
+            let ((main, their_main), (side, their_side)) =
+                (net::UnixStream::pair()?, net::UnixStream::pair()?);
+            shim.open_session([their_main.as_fd(), their_side.as_fd()], to_workload)?;
+            let adopt = |socket: net::UnixStream| {
+                socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket))
+            };
+            anyhow::Ok((adopt(main)?.into_split(), adopt(side)?.into_split().1))
+        });
+        match opened.await {
+            Ok(((replies, requests), side)) => Ok(Session {
+                replies: Replies { socket: BufReader::new(replies), sandbox: self.clone(), _place: place },
+                requests: Requests(requests),
+                side: Requests(side),
+            }),
+            Err(error) => {
+                Err(self.explain(SessionError::Refused { errno: 0, cause: format!("{error:#}") }).await)
+            }
+        }
+    }
+
+    fn why_not_running(&self) -> Option<SessionError> {
+        let record = self.record();
+        let ending = record.ending()?;
+        Some(SessionError::NotRunning(match ending.diagnostic {
+            Some(diagnostic) => format!("{}: {}", <&str>::from(diagnostic), ending.message),
+            None => "its workload has finished".into(),
+        }))
+    }
+
+    /// A session that breaks most often does so because its sandbox has ended.
+    async fn explain(&self, otherwise: SessionError) -> SessionError {
+        timeout(ENDING_TIME, self.ended()).await.ok();
+        self.why_not_running().unwrap_or(otherwise)
+    }
+}
+
+impl Replies {
+    async fn read(&mut self) -> io::Result<Message> {
+        let length = self.socket.read_u32_le().await? as usize;
+        let mut body =
+            vec![
+                0;
+                Some(length).filter(|length| *length <= MAX_REPLY_BYTES).ok_or(io::ErrorKind::InvalidData)?
+            ];
+        self.socket.read_exact(&mut body).await?;
+        Message::parse(&body)
+    }
+
+    /// Waits for as long as it takes. A refusal is an error.
+    pub async fn next(&mut self) -> Result<Message> {
+        match self.read().await {
+            Ok(Message::Refused { errno, cause }) => {
+                Err(SessionError::Refused { errno, cause: printable(&clip(&cause, 1024)) })
+            }
+            Ok(message) => Ok(message),
+            Err(_) => Err(self.sandbox.explain(SessionError::Broken).await),
+        }
+    }
+
+    pub async fn next_within(&mut self, limit: Duration) -> Result<Message> {
+        timeout(limit, self.next()).await.map_err(|_| SessionError::Silent(limit))?
+    }
+
+    pub async fn expect(&mut self, wanted: Message) -> Result<()> {
+        if self.next_within(ANSWER_TIME).await? == wanted { Ok(()) } else { Err(SessionError::Broken) }
+    }
+}
+
+impl Requests {
+    /// Waits for as long as the helper does not read. If it fails, the replies say why.
+    pub async fn send(&mut self, message: &Message) -> io::Result<()> {
+        self.0.write_all(&message.frame()?).await
+    }
+
+    pub async fn send_data(&mut self, data: &[u8]) -> io::Result<()> {
+        for chunk in data.chunks(CHUNK_BYTES) {
+            self.send(&Message::data(chunk)).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    /// For a message that the helper is to take at once.
+    pub async fn tell(&mut self, message: &Message) -> Result<()> {
+        match timeout(ANSWER_TIME, self.requests.send(message)).await {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(_)) => {
+                Err(self.replies.next_within(ANSWER_TIME).await.err().unwrap_or(SessionError::Broken))
+            }
+            Err(_) => Err(SessionError::Silent(ANSWER_TIME)),
+        }
+    }
+}
