@@ -78,7 +78,7 @@ def test_listing_filters_and_pages(channel, create):
             {"extension_capability_requirements": [{"capability": {"name": "example.com/x"}}]},
             "FAILED_PRECONDITION",
         ),
-        ({"network": {"mode": common.NETWORK_MODE_HOST}}, "UNIMPLEMENTED"),
+        ({"network": {"mode": common.NETWORK_MODE_HOST}}, "PERMISSION_DENIED"),
         ({"secret_env": [{"name": "A"}]}, "UNIMPLEMENTED"),
     ],
 )

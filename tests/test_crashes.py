@@ -8,12 +8,15 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from support.agent import BINARY
 from support.outside import RESOLVER, WEB
 from support.system import assert_returns_to, footprint, processes_mentioning, wait_for
 
 CRASHES, SEED = int(os.environ["HOLDFAST_CRASHES"]), int(os.environ["HOLDFAST_CRASH_SEED"])
 CHURN = int(os.environ["HOLDFAST_CHURN"])
+pytestmark = pytest.mark.timeout(600 + 10 * CRASHES + CHURN)
 STRICT = ["--allow-domain", "api.test"]
 KNOCK = f"wget -qO- api.test/allowed; wget -qO- other.test/denied; wget -qO- {WEB}/denied; wget -qO- {WEB}:7001/denied"
 

@@ -73,7 +73,7 @@ def assert_traffic_flows(vm):
 
 def assert_alive_and_limited(vm):
     [sandbox] = document(vm, "ps")
-    assert {one["state"] for one in sandbox["conditions"]} == {"HEALTHY"}, sandbox
+    assert {one["state"] for one in sandbox["conditions"]} == {"HEALTHY"}, json.dumps(sandbox)
     limits = output(vm, f"cd {GROUPS}/{sandbox['id']}; cat memory.max memory.swap.max memory.oom.group")
     assert limits.split() == [str(128 << 20), "0", "1"]
     assert_traffic_flows(vm)

@@ -62,6 +62,13 @@ class TestWithCgroupV2:
             latest = json.loads(output(node, "holdfast ps --all --json"))[0]
             assert (latest["exitCode"], latest["diagnostic"]) == (137, "MEMORY_LIMIT_EXCEEDED")
 
+    def test_a_further_command_counts_against_the_memory_limit(self, node):
+        sandbox = output(node, f"holdfast run -d --memory 128Mi {BUSYBOX} sleep 600").strip()
+        use = f"holdfast exec {sandbox} dd if=/dev/zero of=/dev/null count=1"
+        assert node.run(f"{use} bs=20M").returncode == 0
+        done = node.run(f"{use} bs=400M")
+        assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
+
     def test_an_exit_code_of_137_is_not_taken_for_the_memory_limit(self, node):
         done = node.run(f"holdfast run --memory 64Mi {BUSYBOX} sh -c 'kill -9 $$'")
         assert (done.returncode, done.stderr) == (137, "")

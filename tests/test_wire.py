@@ -9,6 +9,8 @@ from google.protobuf import descriptor_pb2
 from support.agent import BINARY
 
 SHARED = [
+    "axern/common/file/v1/file.proto",
+    "axern/control/admin/v1/node.proto",
     "axern/control/capability/v1/capability.proto",
     "axern/control/common/v1/common.proto",
     "axern/control/environment/v1/environment.proto",

@@ -188,4 +188,4 @@ class Agent:
         wait_for(lambda: text in logs(), describe=logs)
 
     def channel(self):
-        return grpc.insecure_channel(f"unix:{self.socket}", options=[("grpc.default_authority", "localhost")])
+        return grpc.insecure_channel(f"unix:{self.socket}")
