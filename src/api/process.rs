@@ -159,9 +159,9 @@ async fn attend(
     drop(side);
     outbox.send(last.map(|exit| pb::ProcessResponse { payload: Some(Output::Exit(exit)) })).await.ok();
     let drain = async {
-        while is_sending.load(Ordering::Relaxed)
-            && matches!(timeout(INPUT_GAP, inputs.next()).await, Ok(Some(Ok(_))))
-        {}
+        while is_sending.load(Ordering::Relaxed) {
+            let Ok(Some(Ok(_))) = timeout(INPUT_GAP, inputs.next()).await else { break };
+        }
     };
     timeout(session::ANSWER_TIME, drain).await.ok();
 }
