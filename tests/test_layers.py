@@ -150,7 +150,8 @@ def test_a_sandbox_sees_the_same_and_so_it_does_of_debian(agent, tmp_path):
     for top in ("t", "usr/bin"):
         expected = {name: facts | {"xattrs": {}} for name, facts in describe(theirs, top).items()}
         assert sandboxed.call(agent, image, [], describe, "/", top) == expected
-    read = "import os; print(os.getxattr('/t/dir', 'user.both'))"
+    # Debian's runsc pads the value with NULs.
+    read = "import os; print(os.getxattr('/t/dir', 'user.both').rstrip(bytes(1)))"
     assert agent.cli("run", image, "python3", "-c", read).stdout == "b'2'\n"
 
 

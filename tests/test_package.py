@@ -140,17 +140,15 @@ def test_an_agent_that_is_killed_or_hangs_is_replaced(vm, signal, result):
 
 
 def test_a_stepped_clock(vm):
-    """Field case 33."""
-    output(vm, f"holdfast run {BUSYBOX} true")
-    for step, words in [("-1 hour", "back by 1h"), ("+49 hours", "forward by 2days 1h")]:
-        output(vm, f"date -s '{step}'; sleep 7")
+    """Field case 33. The step forward comes last, or the workload's sleep would last for two days."""
+    for step, words in [("-49 hours", "back by 2days 1h"), ("+49 hours", "forward by 2days 1h")]:
+        output(vm, f"holdfast run {BUSYBOX} true; date -s '{step}'; sleep 7")
         status = document(vm, "status")
         assert_valid_status(status)
         assert status["healthy"] and f"the clock was stepped {words}" in " ".join(status["warnings"]), status
-        assert (
-            capabilities(status)["NETWORK_BRIDGE"]["ageSeconds"] < 15 and len(document(vm, "ps --all")) == 2
-        )
-    output(vm, "date -s '-48 hours'")
+        assert capabilities(status)["NETWORK_BRIDGE"]["ageSeconds"] < 15
+    assert len(document(vm, "ps --all")) == 3
+    assert_alive_and_limited(vm)
 
 
 def test_upgrade(vm):

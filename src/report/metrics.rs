@@ -43,9 +43,8 @@ impl Page {
     }
 }
 
-/// The encoder writes a label's value as it is, and an extension's may hold anything.
 fn label(name: &'static str, value: &str) -> Labels {
-    vec![(name, value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n"))]
+    vec![(name, value.into())]
 }
 
 pub fn render(node: &Node, link: Option<&Link>) -> Result<String> {

@@ -50,7 +50,7 @@ def footprint(state_dir):
         "loop devices": [file for file in loops if str(state_dir) in file],
         "processes": list(processes_mentioning(state_dir).values()),
         "links": sorted(link["ifname"] for link in json.loads(sh("ip -j link"))),
-        "tables": sh("nft list tables"),
+        "tables": sorted(sh("nft list tables").splitlines()),
         "forwarding": sh(
             "grep -r . /proc/sys/net/ipv[46]/conf/*/forwarding /proc/sys/net/ipv6/conf/*/accept_ra"
         ),
