@@ -2,12 +2,13 @@
 
 use std::{env, error::Error, fs, path::Path, process::Command};
 
-const PROTOS: [&str; 6] = [
+const PROTOS: [&str; 7] = [
     "axern/control/admin/v1/node.proto",
     "axern/control/environment/v1/environment.proto",
     "axern/control/run/v1/run.proto",
     "axern/node/sandbox/v1/node.proto",
     "axern/private/control/node/v1/node.proto",
+    "axern/private/node/lifecycle/v1/lifecycle.proto",
     "holdfast/agent/v1/agent.proto",
 ];
 

@@ -38,15 +38,17 @@ pub fn require_root() -> Result<()> {
     Ok(())
 }
 
+/// With the host's name, if it has no `node_id`.
+pub fn named(config: Config) -> Config {
+    if config.node_id.is_empty() { Config { node_id: facts::hostname(), ..config } } else { config }
+}
+
 impl Node {
     /// Takes over what an earlier agent left, and starts the probes. Blocks, briefly.
-    pub fn start(mut config: Config) -> Result<Arc<Self>> {
+    pub fn start(config: Config) -> Result<Arc<Self>> {
         let started = Instant::now();
-        if config.node_id.is_empty() {
-            config.node_id = facts::hostname();
-        }
         process::raise_open_file_limit();
-        let config = Arc::new(config);
+        let config = Arc::new(named(config));
         let (layout, state_lock) = Layout::claim(&config.state_dir)?;
         // From here on, a disk that takes nothing is for the probes to report.
         let archive = Archive::open(&layout)?;

@@ -57,7 +57,7 @@ impl NodeAdmin for Api {
     ) -> Reply<pb::GetAllocationCapabilityDiagnosticsResponse> {
         let record = self.node.sandboxes.find(&request.get_ref().allocation_id)?.record();
         Ok(Response::new(pb::GetAllocationCapabilityDiagnosticsResponse {
-            allocation_id: record.id.clone(),
+            allocation_id: record.allocation_id().into(),
             node_id: self.node.config.node_id.clone(),
             requirements: wire::capability::requirements(&record),
             condition_set: (record.phase != Phase::Starting).then(|| wire::capability::conditions(&record)),

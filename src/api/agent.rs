@@ -7,11 +7,12 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use super::{Api, Replies, Reply, egress_log, internal, process};
 use crate::{
     egressd::log::{Cursor, suggest},
+    guest::protocol::{Bytes, SecretFile},
     host::blocking,
     input::text::printable,
     report::status,
     sandbox::{
-        Handover, check,
+        DEFAULT_SECRET_MODE, Handover, check,
         collect::{Cached, NotCached},
     },
     wire::pb::{
@@ -48,7 +49,9 @@ impl Agent for Api {
     async fn create_sandbox(&self, request: Request<pb::CreateSandboxRequest>) -> Reply<CreateRunResponse> {
         let pb::CreateSandboxRequest { run, secret_env, secret_files, stdin, terminal } =
             request.into_inner();
-        let (paths, secret_files) = secret_files.into_iter().unzip();
+        let file = |content| SecretFile { mode: DEFAULT_SECRET_MODE, content: Bytes(content) };
+        let (paths, secret_files) =
+            secret_files.into_iter().map(|(path, content)| (path, file(content))).unzip();
         let handover =
             Handover { secret_env, secret_files, has_input: stdin, terminal: terminal.map(process::size) };
         self.start_run(run.unwrap_or_default(), paths, handover).await

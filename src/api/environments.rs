@@ -1,6 +1,6 @@
 //! `EnvironmentControl`.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
@@ -9,7 +9,7 @@ use super::{Api, Reply, check_labels, internal, pages};
 use crate::{
     capability::Platform,
     host::{blocking, clock, facts},
-    image::{Format, Hold, Image, Reference},
+    image::{DockerConfig, Format, Hold, Image, Reference},
     input::text::{clip, printable, quoted},
     sandbox::Environment,
     wire::{
@@ -26,9 +26,14 @@ static IMPORTS: Semaphore = Semaphore::const_new(64);
 impl Api {
     /// If the client goes away the import is called off, unless it is to `outlive` the call. The
     /// SDK gives a call 30 s, and a large image must be there when it tries again.
-    pub(super) async fn import(&self, text: &str, outlive: bool) -> Result<(Image, Hold), Status> {
+    pub(super) async fn import(
+        &self,
+        text: &str,
+        outlive: bool,
+        credentials: Option<Arc<DockerConfig>>,
+    ) -> Result<(Image, Hold), Status> {
         let about = format!("image {}", printable(&clip(text, 300)));
-        if self.is_remote && Reference::names_a_path(text) {
+        if self.is_remote() && Reference::names_a_path(text) {
             return Err(Status::permission_denied(format!(
                 "{about}: the node's own files can be named on its local socket only"
             )));
@@ -46,8 +51,9 @@ impl Api {
         let (node, text, progress) =
             (self.node.clone(), text.to_owned(), self.node.sandboxes.machine.images.begin(text));
         let _call_off = (!outlive).then(|| progress.cancelled.clone().drop_guard());
-        let importing =
-            blocking(move || (node.sandboxes.import(&text, &reference, format, &progress), turn).0);
+        let importing = blocking(move || {
+            (node.sandboxes.import(&text, &reference, format, &progress, credentials.as_deref()), turn).0
+        });
         let imported = self.stopping.run_until_cancelled(importing).await;
         imported.ok_or_else(|| Status::unavailable("the agent is shutting down"))?.map_err(|error| {
             Status::failed_precondition(format!("{about}: {}", printable(&format!("{error:#}"))))
@@ -83,7 +89,7 @@ impl EnvironmentControl for Api {
                 "this node has {MAX_ENVIRONMENTS} environments, which is the limit; delete some"
             )));
         }
-        let (image, _hold) = self.import(&source.r#ref, has_deadline).await?;
+        let (image, _hold) = self.import(&source.r#ref, has_deadline, None).await?;
 
         let environment = Environment {
             id: format!("env-{}", facts::random_id()),

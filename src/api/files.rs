@@ -57,7 +57,7 @@ fn info(entry: Entry) -> SandboxFileInfo {
 impl Api {
     pub(super) async fn begin_call(&self, id: &str, path: String, call: Call) -> Result<Session, Status> {
         check_path(&path)?;
-        let mut session = self.node.sandboxes.find(id)?.open_session(false).await?;
+        let mut session = self.sandbox(id)?.open_session(false).await?;
         session.tell(&Message::Call { path, call }).await?;
         Ok(session)
     }

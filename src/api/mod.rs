@@ -1,5 +1,6 @@
 //! The gRPC services, on the local socket and over mutual TLS, and the monitoring port.
 
+mod access;
 mod admin;
 mod agent;
 mod archives;
@@ -8,6 +9,7 @@ mod connection;
 mod egress_log;
 mod environments;
 mod files;
+mod lifecycle;
 mod monitoring;
 mod node_sandbox;
 mod output;
@@ -31,7 +33,7 @@ use crate::{
     input::text::printable,
     node::Node,
     report::control_plane::Link,
-    sandbox::{CreateError, LookupError, session::SessionError},
+    sandbox::{CreateError, LookupError, Sandbox, session::SessionError},
 };
 
 /// Work that comes while the node is still testing itself waits this long for the result.
@@ -47,11 +49,36 @@ pub struct Api {
     pub link: Option<Arc<Link>>,
     /// Calls off the imports that are under way.
     pub stopping: CancellationToken,
-    /// Its clients come over TCP, and are not root on this machine.
-    pub is_remote: bool,
+    pub caller: Caller,
+}
+
+#[derive(Clone)]
+pub enum Caller {
+    /// On the local socket.
+    Root,
+    /// On `api.listen`.
+    Client,
+    ControlPlane,
+    Gateway(access::Pass),
 }
 
 impl Api {
+    fn is_remote(&self) -> bool {
+        !matches!(self.caller, Caller::Root)
+    }
+
+    fn for_caller(&self, caller: Caller) -> Self {
+        Self { caller, ..self.clone() }
+    }
+
+    /// Every call of `NodeSandbox` finds its sandbox here, so none can get around a grant.
+    fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>, Status> {
+        match &self.caller {
+            Caller::Gateway(pass) => pass.enter(id, &self.node.sandboxes),
+            _ => Ok(self.node.sandboxes.find(id)?),
+        }
+    }
+
     async fn warmed_up(&self) -> Result<(), Status> {
         if self.node.book.ready_within(WARM_UP_TIME).await {
             Ok(())
@@ -82,8 +109,14 @@ impl From<CreateError> for Status {
         let message = printable(&error.to_string());
         match error {
             CreateError::Invalid(_) => Self::invalid_argument(message),
-            CreateError::Refused(Refusal::Capability { .. }) => Self::failed_precondition(message),
-            CreateError::Refused(Refusal::Capacity { .. }) => Self::resource_exhausted(message),
+            CreateError::Refused(Refusal::Capability { .. }) | CreateError::Spent => {
+                Self::failed_precondition(message)
+            }
+            CreateError::Conflict => Self::already_exists(message),
+            CreateError::Lapsed => Self::deadline_exceeded(message),
+            CreateError::Refused(Refusal::Capacity { .. }) | CreateError::Backlog(_) => {
+                Self::resource_exhausted(message)
+            }
             CreateError::Refused(Refusal::Warming | Refusal::Draining) | CreateError::Closed => {
                 Self::unavailable(message)
             }

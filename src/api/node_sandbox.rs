@@ -44,7 +44,7 @@ impl NodeSandbox for Api {
         request: Request<pb::CapabilityStatusRequest>,
     ) -> Reply<pb::CapabilityStatusResponse> {
         let id = &request.get_ref().allocation_id;
-        self.node.sandboxes.find(id)?;
+        self.sandbox(id)?;
         let trouble = match tokio::time::timeout(ANSWER_TIME / 6, self.call(id, "/".into(), Call::Stat)).await
         {
             Ok(answered) => answered.err().map(|status| status.message().to_owned()),

@@ -79,7 +79,7 @@ impl Api {
     ) -> Reply<Replies<ReadOutputResponse>> {
         let is_attached = request.metadata().contains_key(ATTACHED);
         let ReadOutputRequest { allocation_id, cursor, follow } = request.into_inner();
-        let sandbox = self.node.sandboxes.find(&allocation_id)?;
+        let sandbox = self.sandbox(&allocation_id)?;
         let cursor = if cursor.is_empty() {
             Some(0)
         } else {

@@ -87,7 +87,7 @@ impl Api {
 
     /// Returns once all of the input has been handed over.
     pub(super) async fn attach(&self, mut inputs: Streaming<pb::ProcessRequest>) -> Result<(), Status> {
-        let sandbox = self.node.sandboxes.find(&opening(&mut inputs).await?.allocation_id)?;
+        let sandbox = self.sandbox(&opening(&mut inputs).await?.allocation_id)?;
         let Session { mut replies, requests, side } = sandbox.open_session(true).await?;
         replies.expect(Message::Started).await?;
         forward(inputs, requests, &Mutex::new(side)).await
@@ -116,7 +116,7 @@ impl Api {
             terminal: tty.then(|| size(open.initial_size.unwrap_or_default())),
             secret_files: Vec::new(),
         };
-        let mut session = self.node.sandboxes.find(&open.allocation_id)?.open_session(false).await?;
+        let mut session = self.sandbox(&open.allocation_id)?.open_session(false).await?;
         session.tell(&Message::Start { workload }).await?;
         session.replies.expect(Message::Started).await?;
         let (outbox, events) = mpsc::channel(2);

@@ -1,6 +1,6 @@
 //! `RunControl`.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use tonic::{Request, Response, Status};
@@ -8,9 +8,10 @@ use tonic::{Request, Response, Status};
 use super::{Api, Replies, Reply, check_labels, internal, pages};
 use crate::{
     host::blocking,
+    image::DockerConfig,
     input::text::quoted,
     sandbox::{
-        self, Handover, Order, Record, Spec,
+        self, Handover, Order, Record, Sandbox, Spec,
         mounts::{Mount, Source, allowed_host_dir},
     },
     wire::{
@@ -65,29 +66,36 @@ impl Api {
         check_labels(&namespace, &labels)?;
         let environment = self.environment(environment_id).await?;
         let spec = self.spec(config, &labels, environment.read_only, secret_paths)?;
+        let order = Order { namespace, labels, handover, ..Order::new(spec, Some(environment)) };
+        let sandbox = self.place(order, false, None).await?;
+        Ok(Response::new(pb::CreateRunResponse { run: self.run(&sandbox.record()) }))
+    }
+
+    /// Fetches what the order mounts, and has it admitted. The rest is as for [`Self::import`].
+    pub(super) async fn place(
+        &self,
+        mut order: Order,
+        outlive: bool,
+        credentials: Option<Arc<DockerConfig>>,
+    ) -> Result<Arc<Sandbox>, Status> {
         self.warmed_up().await?;
-        let (mut mounts, mut holds) = (Vec::new(), Vec::new());
-        for wanted in &spec.request.mounts {
+        let (node, mut holds) = (self.node.clone(), Vec::new());
+        for wanted in &order.spec.request.mounts {
             let source = match wanted.host_dir() {
                 Some(dir) => {
-                    Source::Host(allowed_host_dir(dir, &self.node.config).map_err(Status::permission_denied)?)
+                    Source::Host(allowed_host_dir(dir, &node.config).map_err(Status::permission_denied)?)
                 }
-                None => self
-                    .import(&wanted.image, false)
-                    .await
-                    .map(|(image, hold)| (Source::Image(image), holds.push(hold)).0)?,
+                None => {
+                    let (image, hold) = self.import(&wanted.image, outlive, credentials.clone()).await?;
+                    holds.push(hold);
+                    Source::Image(image)
+                }
             };
-            mounts.push(Mount { target: wanted.target.clone(), source });
+            order.mounts.push(Mount { target: wanted.target.clone(), source });
         }
-        let (node, order) = (
-            self.node.clone(),
-            Order { spec, environment: Some(environment), namespace, labels, mounts, handover },
-        );
-        let sandbox = blocking(move || {
-            (node.sandboxes.create(order, &node.book.refresh(&node.sandboxes.machine)), holds).0
-        })
-        .await?;
-        Ok(Response::new(pb::CreateRunResponse { run: self.run(&sandbox.record()) }))
+        let create =
+            move || (node.sandboxes.create(order, &node.book.refresh(&node.sandboxes.machine)), holds).0;
+        Ok(blocking(create).await?)
     }
 
     fn run(&self, record: &Record) -> Option<pb::Run> {

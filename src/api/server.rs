@@ -7,6 +7,7 @@ use axum::{
     extract::Request,
     middleware::{self, Next},
     response::Response,
+    routing::{MethodRouter, any},
 };
 use tonic::{Code, Status, server::NamedService, service::Routes};
 use tonic_health::{
@@ -14,15 +15,17 @@ use tonic_health::{
     server::{HealthReporter, health_reporter},
 };
 
-use super::{Api, Socket, files::MAX_MESSAGE_BYTES, tls::Listener};
+use super::{Api, Caller, Socket, files::MAX_MESSAGE_BYTES, tls::Listener};
 use crate::{
     input::text::quoted,
+    report::control_plane::spiffe::{self, Holder},
     wire::{
         ENCODED_DESCRIPTORS,
         pb::{
             admin::node_admin_server::NodeAdminServer, agent::agent_server::AgentServer,
             environment::environment_control_server::EnvironmentControlServer,
-            run::run_control_server::RunControlServer, sandbox::node_sandbox_server::NodeSandboxServer,
+            lifecycle::node_lifecycle_server::NodeLifecycleServer, run::run_control_server::RunControlServer,
+            sandbox::node_sandbox_server::NodeSandboxServer,
         },
     },
 };
@@ -34,17 +37,54 @@ const EVERYWHERE: [&str; 4] = [
     NodeAdminServer::<Api>::NAME,
 ];
 
+const LOCAL_ONLY: [&str; 2] = [AgentServer::<Api>::NAME, NodeLifecycleServer::<Api>::NAME];
+
+pub(super) fn node_sandbox(api: Api) -> NodeSandboxServer<Api> {
+    NodeSandboxServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
 impl Api {
-    pub async fn serve(self, socket: &Socket, listener: Option<Listener>) -> Result<()> {
-        let remote = async {
-            let Some(listener) = listener else { return Ok(()) };
-            listener.serve(Self { is_remote: true, ..self.clone() }.routes()?).await
+    pub async fn serve(
+        self,
+        socket: &Socket,
+        clients: Option<Listener>,
+        cluster: Option<Listener>,
+    ) -> Result<()> {
+        let clients = async {
+            let Some(listener) = clients else { return Ok(()) };
+            let routes = self.for_caller(Caller::Client).routes()?;
+            listener.serve(move |_| routes.clone()).await
         };
-        tokio::try_join!(socket.serve(self.routes()?), remote).map(drop)
+        let cluster = async {
+            let (Some(listener), api) = (cluster, self.clone()) else { return Ok(()) };
+            listener.serve(move |peer| api.cluster_routes(peer)).await
+        };
+        tokio::try_join!(socket.serve(self.routes()?), clients, cluster).map(drop)
+    }
+
+    /// Every node and service of the cluster has a certificate from its authority. Two may call.
+    fn cluster_routes(&self, peer: &Holder) -> Router {
+        let cluster = self.node.config.control_plane.cluster.as_deref().unwrap_or_default();
+        let (control_plane, gateway) = (spiffe::control_plane(cluster), spiffe::gateway(cluster));
+        let only =
+            |name: &str, service: MethodRouter| Router::new().route(&format!("/{name}/{{method}}"), service);
+        let routes = if peer.must_be(&control_plane).is_ok() {
+            let service = NodeLifecycleServer::new(self.for_caller(Caller::ControlPlane));
+            only(NodeLifecycleServer::<Self>::NAME, MethodRouter::new().fallback_service(service))
+        } else if peer.must_be(&gateway).is_ok() {
+            let api = self.clone();
+            only(NodeSandboxServer::<Self>::NAME, any(move |request| api.for_the_gateway(request)))
+        } else {
+            Router::new()
+        };
+        let refusal =
+            format!("here only {control_plane} may call NodeLifecycle, and only {gateway} NodeSandbox");
+        let refuse = move || async { Status::permission_denied(refusal).into_http::<Body>() };
+        routes.fallback(refuse).layer(middleware::from_fn(explain_unimplemented))
     }
 
     fn routes(&self) -> Result<Router> {
-        let own = (!self.is_remote).then_some(AgentServer::<Self>::NAME);
+        let own = LOCAL_ONLY.into_iter().filter(|_| !self.is_remote());
         let names: Vec<&str> = EVERYWHERE.into_iter().chain(own).collect();
         let reflection = || {
             let described = tonic_reflection::server::Builder::configure()
@@ -58,13 +98,15 @@ impl Api {
         let (reporter, health) = health_reporter();
         let mut routes = Routes::new(EnvironmentControlServer::new(self.clone()))
             .add_service(RunControlServer::new(self.clone()))
-            .add_service(NodeSandboxServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(node_sandbox(self.clone()))
             .add_service(NodeAdminServer::new(self.clone()))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
-        if own.is_some() {
-            routes = routes.add_service(AgentServer::new(self.clone()));
+        if !self.is_remote() {
+            routes = routes
+                .add_service(AgentServer::new(self.clone()))
+                .add_service(NodeLifecycleServer::new(self.clone()));
         }
         tokio::spawn(self.clone().report_health(reporter, names));
         Ok(routes.into_axum_router().layer(middleware::from_fn(explain_unimplemented)))

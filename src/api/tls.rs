@@ -12,12 +12,18 @@ use axum::Router;
 use rustls::{
     ConfigBuilder, RootCertStore, ServerConfig,
     server::{WantsServerCert, WebPkiClientVerifier},
+    sign::SingleCertAndKey,
 };
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::connection::{self, ACCEPT_PAUSE};
-use crate::{config::Config, crypto, host::pem};
+use crate::{
+    config::Config,
+    crypto,
+    host::pem,
+    report::control_plane::{Link, spiffe::Holder},
+};
 
 /// The files in `api.tls_dir`.
 pub const CA: &str = "ca.pem";
@@ -30,7 +36,8 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Listener {
     socket: net::TcpListener,
-    tls: TlsAcceptor,
+    /// Asked for each connection. `None` while the node has no certificate.
+    tls: Box<dyn Fn() -> Option<ServerConfig> + Send + Sync>,
 }
 
 fn trusting(authorities: Arc<RootCertStore>) -> Result<ConfigBuilder<ServerConfig, WantsServerCert>> {
@@ -51,33 +58,56 @@ impl Listener {
         refuse_the_control_planes(&ca, config.control_plane.ca_file.as_deref())?;
         let tls = trusting(authorities)?.with_single_cert(chain, key);
         let tls = tls.context("the files in api.tls_dir do not work together")?;
-        Self::bind(address, tls).context("api.listen").map(Some)
+        Self::bind(address, move || Some(tls.clone())).context("api.listen").map(Some)
     }
 
-    fn bind(address: SocketAddr, mut tls: ServerConfig) -> Result<Self> {
-        tls.alpn_protocols = vec![b"h2".into()];
+    /// The control plane's and the gateway's. `None` unless `control_plane.listen` is set.
+    pub fn for_the_cluster(config: &Config, link: Option<&Link>) -> Result<Option<Self>> {
+        let identity = link.and_then(|link| link.identity.clone());
+        let Some((address, identity)) = config.control_plane.listen.zip(identity) else { return Ok(None) };
+        let tls = move || {
+            let material = identity.material();
+            let own = SingleCertAndKey::from(material.certificate.clone()?.key);
+            Some(trusting(material.roots.clone()).ok()?.with_cert_resolver(Arc::new(own)))
+        };
+        Self::bind(address, tls).context("control_plane.listen").map(Some)
+    }
+
+    fn bind(
+        address: SocketAddr,
+        tls: impl Fn() -> Option<ServerConfig> + Send + Sync + 'static,
+    ) -> Result<Self> {
         let socket =
             net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, tls: Arc::new(tls).into() })
+        Ok(Self { socket, tls: Box::new(tls) })
     }
 
-    pub(super) async fn serve(self, routes: Router) -> Result<()> {
-        let (listener, places) =
-            (TcpListener::from_std(self.socket)?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    /// `routes` says what the holder of a verified certificate may call. Its connection ends when
+    /// that certificate does.
+    pub(super) async fn serve(
+        self,
+        routes: impl Fn(&Holder) -> Router + Send + Sync + 'static,
+    ) -> Result<()> {
+        let (listener, places, routes) = (
+            TcpListener::from_std(self.socket)?,
+            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            Arc::new(routes),
+        );
         loop {
             let place = places.clone().acquire_owned().await?;
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
+            let (Some(mut tls), routes) = ((self.tls)(), routes.clone()) else { continue };
+            tls.alpn_protocols = vec![b"h2".into()];
             stream.set_nodelay(true).ok();
-            let (handshake, routes) = (timeout(HANDSHAKE_TIME, self.tls.accept(stream)), routes.clone());
+            let handshake = timeout(HANDSHAKE_TIME, TlsAcceptor::from(Arc::new(tls)).accept(stream));
             tokio::spawn(async move {
-                if let Ok(Ok(stream)) = handshake.await {
-                    connection::attend_remote(stream, routes).await;
-                }
-                drop(place);
+                let (_place, stream) = (place, handshake.await.ok()?.ok()?);
+                let peer = Holder::of(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
+                timeout(peer.time_left(), connection::attend_remote(stream, routes(&peer))).await.ok()
             });
         }
     }

@@ -129,10 +129,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         "{} exists; name a new directory",
         dir.display()
     );
-    let listening = config.api.listen.map(|address| match address.ip().is_unspecified() {
-        true => format!("{}:{}", facts::hostname(), address.port()),
-        false => address.to_string(),
-    });
+    let listening = config.api.listen.map(facts::reachable_at);
     let endpoint = arguments.endpoint.or(listening).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
     let has_port =
         endpoint.parse::<hyper::http::uri::Authority>().is_ok_and(|authority| authority.port().is_some());

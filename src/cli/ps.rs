@@ -35,6 +35,8 @@ pub struct Arguments {
 #[serde(rename_all = "camelCase")]
 pub struct Row {
     pub id: String,
+    /// The same as its id, unless a control plane has named it.
+    allocation_id: String,
     state: &'static str,
     exit_code: Option<i32>,
     diagnostic: Option<&'static str>,
@@ -81,6 +83,7 @@ impl From<Run> for Row {
         let given = run.config.map(|config| config.argv).filter(|argv| !argv.is_empty());
         Self {
             id: run.id,
+            allocation_id: run.allocation_id,
             state,
             exit_code: run.exit_code,
             diagnostic,
@@ -151,5 +154,15 @@ fn table(rows: &[Row]) -> String {
             clip(&printable(&row.command.join(" ")), 40),
         ]
     });
-    terminal::table(&[heading].into_iter().chain(cells).collect::<Vec<_>>())
+    let table = [heading].into_iter().chain(cells);
+    if rows.iter().all(|row| row.allocation_id == row.id) {
+        return terminal::table(&table.collect::<Vec<_>>());
+    }
+    let ids = rows.iter().map(|row| if row.allocation_id == row.id { "-" } else { &row.allocation_id });
+    let wider = table.zip(["ALLOCATION"].into_iter().chain(ids)).map(
+        |([id, state, exit, why, age, image, command], of)| {
+            [id, state, exit, why, age, printable(of), image, command]
+        },
+    );
+    terminal::table(&wider.collect::<Vec<_>>())
 }

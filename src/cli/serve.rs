@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::terminal::{self, Interrupts};
 use crate::{
-    api::{Api, Socket, tls},
+    api::{Api, Caller, Socket, tls},
     config::{self, Config},
     host::blocking,
     node::{self, Node},
@@ -25,10 +25,11 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     // All that can be wrong with the input is found before anything is changed.
-    let config = Config::load(arguments.config.as_deref())?;
-    let link = Link::new(&config.control_plane)?;
+    let config = node::named(Config::load(arguments.config.as_deref())?);
+    let link = Link::new(&config)?;
     node::require_root()?;
-    let listener = tls::Listener::for_clients(&config)?;
+    let clients = tls::Listener::for_clients(&config)?;
+    let cluster = tls::Listener::for_the_cluster(&config, link.as_deref())?;
     if !config.state_dir.exists() {
         Socket::check_free(&config.socket)?;
     }
@@ -37,8 +38,12 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     config::misspelt_variables().iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let node = blocking(move || Node::start(config)).await?;
-    let api =
-        Api { node: node.clone(), link: link.clone(), stopping: CancellationToken::new(), is_remote: false };
+    let api = Api {
+        node: node.clone(),
+        link: link.clone(),
+        stopping: CancellationToken::new(),
+        caller: Caller::Root,
+    };
     let served = async {
         let socket = Socket::bind(&node.config.socket)?;
         let (id, version) = (&node.config.node_id, env!("CARGO_PKG_VERSION"));
@@ -49,10 +54,10 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
             node.config.socket.display()
         );
         node.config.metrics.map(|address| tokio::spawn(api.clone().serve_monitoring(address)));
-        link.map(|link| tokio::spawn(link.run(node.clone())));
+        link.iter().for_each(|link| link.start(&node));
         tokio::spawn(once_ready(node.clone()));
         tokio::select! {
-            served = api.clone().serve(&socket, listener) => served,
+            served = api.clone().serve(&socket, clients, cluster) => served,
             _ = interrupts.next() => Ok(()),
         }
     };

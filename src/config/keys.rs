@@ -81,6 +81,12 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "control_plane.cert_file" => control_plane.cert_file = read(v::optional(v::path)),
     "control_plane.key_file" => control_plane.key_file = read(v::optional(v::path)),
     "control_plane.server_name" => control_plane.server_name = read(v::optional(v::word)),
+    "control_plane.cluster" => control_plane.cluster = read(v::optional(v::node_id)),
+    "control_plane.token_file" => control_plane.token_file = read(v::optional(v::path)),
+    "control_plane.enrollment_endpoint" => control_plane.enrollment_endpoint = read(v::optional(str::parse)),
+    "control_plane.listen" => control_plane.listen = read(v::optional(v::listen_address)),
+    "control_plane.advertise" => control_plane.advertise = read(v::optional(v::host_and_port)),
+    "control_plane.max_unreported" => control_plane.max_unreported = read(v::number(1..=10_000)),
 };
 
 fn variable_name(key: &str) -> String {

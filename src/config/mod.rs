@@ -1,5 +1,6 @@
 //! The agent's settings: defaults, then a file, then `HOLDFAST_…` variables.
 
+mod control_plane;
 mod keys;
 mod values;
 
@@ -10,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+pub use control_plane::ControlPlane;
 use ipnet::Ipv4Net;
 pub use keys::misspelt_variables;
 pub use values::{Endpoint, canonical_registry, duration};
@@ -134,15 +136,6 @@ pub struct Network {
     pub egressd_socket: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct ControlPlane {
-    pub endpoint: Option<Endpoint>,
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-    pub server_name: Option<String>,
-}
-
 impl Config {
     /// Reads `file`, or the default file if there is one, and then the process's environment.
     pub fn load(file: Option<&Path>) -> Result<Self, InputError> {
@@ -219,7 +212,7 @@ impl Config {
             },
             api: Api { listen: None, tls_dir: "/etc/holdfast/api".into() },
             metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
-            control_plane: ControlPlane::default(),
+            control_plane: ControlPlane { max_unreported: 1000, ..ControlPlane::default() },
         })
     }
 
@@ -249,17 +242,7 @@ impl Config {
             return Err(("required_capabilities", format!("{key} is not among this node's extensions")));
         }
 
-        let link = &self.control_plane;
-        let files =
-            [("ca_file", &link.ca_file), ("cert_file", &link.cert_file), ("key_file", &link.key_file)];
-        let missing: Vec<&str> =
-            files.iter().filter(|(_, file)| file.is_none()).map(|(key, _)| *key).collect();
-        if link.endpoint.as_ref().is_some_and(|endpoint| endpoint.tls) && !missing.is_empty() {
-            let cause =
-                format!("https uses mutual TLS, so also set {} under [control_plane]", missing.join(", "));
-            return Err(("control_plane.endpoint", cause));
-        }
-        Ok(())
+        self.control_plane.check()
     }
 
     /// For a probe in `state_dir`, which must share nothing with a live agent.

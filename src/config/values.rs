@@ -120,6 +120,13 @@ pub fn listen_address(text: &str) -> Parsed<SocketAddr> {
     })
 }
 
+pub fn host_and_port(text: &str) -> Parsed<String> {
+    let is_whole =
+        |(host, port): (&str, &str)| !host.is_empty() && port.parse::<std::num::NonZeroU16>().is_ok();
+    let address = word(text).ok().filter(|address| address.rsplit_once(':').is_some_and(is_whole));
+    address.ok_or_else(|| format!("{} must be of the form HOST:PORT", quoted(text)))
+}
+
 /// A port, an address of this machine's loopback with one, or `off`.
 pub fn loopback_port(text: &str) -> Parsed<Option<SocketAddr>> {
     if text.is_empty() || flag(text) == Ok(false) {

@@ -5,7 +5,7 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::fs::{OpenOptionsExt, chown},
+        unix::fs::{OpenOptionsExt, PermissionsExt, chown},
     },
     path::Path,
     sync::mpsc,
@@ -70,7 +70,8 @@ fn start(workload: &Workload) -> Result<(Child, (u32, u32))> {
     for (number, secret) in workload.secret_files.iter().enumerate() {
         let path = Path::new(SECRETS).join(number.to_string());
         let file = File::options().write(true).create_new(true).mode(0o400).open(&path);
-        file.and_then(|mut file| file.write_all(&secret.0))
+        file.and_then(|mut file| file.write_all(&secret.content.0))
+            .and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(secret.mode)))
             .and_then(|()| chown(&path, Some(uid), Some(gid)))
             .on("write", &path)?;
     }

@@ -27,6 +27,13 @@ wire! {
 }
 
 wire! {
+    struct SecretFile {
+        mode: u32,
+        content: Bytes,
+    }
+}
+
+wire! {
     /// For a command in a running sandbox, what is empty is taken from the sandbox's workload.
     #[derive(Default)]
     struct Workload {
@@ -38,8 +45,8 @@ wire! {
         /// Without it, standard input is empty.
         has_input: bool,
         terminal: Option<Size>,
-        /// The content of the files 0, 1… in [`super::SECRETS`].
-        secret_files: Vec<Bytes>,
+        /// The files 0, 1… in [`super::SECRETS`].
+        secret_files: Vec<SecretFile>,
     }
 }
 
@@ -158,7 +165,7 @@ mod tests {
         #[test]
         fn a_message_survives_whole_and_no_prefix_of_it_is_accepted(argv: Vec<String>, cwd: String, secret: Vec<u8>, cut: usize) {
             let terminal = Some(Size { columns: 80, rows: 24 });
-            let workload = Workload { argv, cwd, terminal, secret_files: vec![Bytes(secret)], ..Workload::default() };
+            let workload = Workload { argv, cwd, terminal, secret_files: vec![SecretFile { mode: 0o400, content: Bytes(secret) }], ..Workload::default() };
             let message = Message::Start { workload };
             let bytes = message.frame().unwrap();
             assert_eq!(Message::read(&mut &bytes[..]).unwrap(), message);

@@ -304,6 +304,10 @@ impl Group {
         Ok(())
     }
 
+    pub fn memory_in_use(&self) -> Option<u64> {
+        self.read("memory.current").ok()?.parse().ok()
+    }
+
     pub fn memory_events(&self) -> MemoryEvents {
         let events = self.read("memory.events").unwrap_or_default();
         let count =

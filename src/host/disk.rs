@@ -15,7 +15,11 @@ pub const BYTES_PER_INODE: u64 = 8192;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {
     pub total_bytes: u64,
+    pub used_bytes: u64,
     pub free_bytes: u64,
+    /// Zero on a filesystem that has no fixed number of them.
+    pub total_inodes: u64,
+    pub free_inodes: u64,
     pub is_out_of_inodes: bool,
     pub is_read_only: bool,
 }
@@ -25,7 +29,10 @@ pub fn usage(path: &Path) -> Result<Usage> {
     Ok(Usage {
         total_bytes: found.f_blocks.saturating_mul(found.f_frsize),
         free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
-        // A filesystem with no fixed number of them reports none at all. A sandbox takes about 30.
+        used_bytes: found.f_blocks.saturating_sub(found.f_bfree).saturating_mul(found.f_frsize),
+        total_inodes: found.f_files,
+        free_inodes: found.f_favail,
+        // A sandbox takes about 30.
         is_out_of_inodes: found.f_files > 0 && found.f_favail < 64,
         is_read_only: found.f_flag.contains(StatVfsMountFlags::RDONLY),
     })

@@ -14,6 +14,15 @@ pub fn hostname() -> String {
         .map_or_else(|_| "localhost".into(), |name| name.to_string_lossy().to_lowercase())
 }
 
+/// `HOST:PORT` by which others reach a listener here.
+pub fn reachable_at(listener: SocketAddr) -> String {
+    if listener.ip().is_unspecified() {
+        format!("{}:{}", hostname(), listener.port())
+    } else {
+        listener.to_string()
+    }
+}
+
 pub fn memory() -> Result<Meminfo> {
     Meminfo::current().context("cannot read /proc/meminfo")
 }

@@ -1,10 +1,11 @@
 //! File operations whose errors name the path.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write},
     os::{
         fd::AsRawFd,
-        unix::fs::{DirBuilderExt, MetadataExt},
+        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -32,10 +33,15 @@ pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     fs::rename(&draft, path).with_context(|| format!("cannot replace {}", path.display()))
 }
 
-/// Makes an empty file that a power cut will not take.
-pub fn write_durably(path: &Path) -> Result<()> {
+/// The same, for root alone, and so that a power cut will not take it.
+pub fn replace_durably(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let draft = path.with_added_extension("new");
     let write = || {
-        fs::File::create(path)?.sync_all()?;
+        let mut file =
+            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(content.as_ref())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
         fs::File::open(path.parent().unwrap_or(path))?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", path.display()))

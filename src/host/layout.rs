@@ -29,6 +29,11 @@ pub fn probe_dir(state_dir: &Path) -> PathBuf {
     state_dir.join(format!("{PROBE_PREFIX}{}", facts::random_id()))
 }
 
+/// The key and the certificate of a node that enrols.
+pub fn identity_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join("identity")
+}
+
 /// Whether `dir` is that of a probe that was killed.
 pub fn is_abandoned_probe(dir: &Path) -> bool {
     let id = dir.file_name().and_then(|name| name.to_str()?.strip_prefix(PROBE_PREFIX));

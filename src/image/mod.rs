@@ -37,6 +37,7 @@ use manifest::Plan;
 use names::Resolved;
 pub use progress::Progress;
 pub use reference::Reference;
+pub use registry::DockerConfig;
 use registry::{Patience, Place, Registry};
 use serde::{Deserialize, Serialize};
 use source::Source;
@@ -73,6 +74,7 @@ pub struct Import<'a> {
     pub format: Format,
     pub progress: &'a Progress,
     pub has_room: HasRoom<'a>,
+    pub credentials: Option<&'a DockerConfig>,
 }
 
 pub struct Images {
@@ -154,8 +156,13 @@ impl Images {
         let (settings, cancelled) = (&self.config.images, &import.progress.cancelled);
         let deadline = tokio::time::Instant::now() + settings.pull_timeout;
         let pull_from = |place, has_fallback| {
-            let (registry, top) =
-                Registry::connect(place, name, settings, Patience { deadline, cancelled, has_fallback })?;
+            let (registry, top) = Registry::connect(
+                place,
+                name,
+                settings,
+                import.credentials,
+                Patience { deadline, cancelled, has_fallback },
+            )?;
             self.assemble(&registry, &manifest::from_manifest(&registry, top)?, import)
         };
         let mut passed_over = Vec::new();
@@ -180,7 +187,7 @@ impl Images {
     }
 
     fn assemble(&self, source: &dyn Source, plan: &Plan, import: Import<'_>) -> Result<(Image, Hold)> {
-        let Import { format, progress, has_room } = import;
+        let Import { format, progress, has_room, .. } = import;
         let image = Image {
             id: plan.id.clone(),
             format,

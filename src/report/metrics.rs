@@ -84,6 +84,19 @@ fn describe_node(page: &mut Page, status: &Status) {
     );
     if let Some(link) = &status.control_plane {
         page.gauge("control_plane_connected", "Whether the last report was delivered", link.connected.into());
+        page.gauge(
+            "unsent_reports",
+            "Reports of allocations that wait for delivery",
+            link.unsent_reports as u64,
+        );
+        page.0.register(
+            "rejected_reports",
+            "Reports that were rejected for good",
+            ConstCounter::new(link.rejected_reports),
+        );
+        if let Some(left) = link.identity.as_ref().map(|own| own.seconds_left.unwrap_or(0)) {
+            page.gauge("certificate_remaining_seconds", "Until the node's certificate expires", left);
+        }
     }
 }
 

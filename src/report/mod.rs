@@ -4,6 +4,5 @@ pub mod control_plane;
 pub mod log;
 pub mod metrics;
 pub mod status;
-mod summary;
 pub mod systemd;
 mod warnings;

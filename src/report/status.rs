@@ -1,11 +1,14 @@
 //! The document behind `holdfast status`. Its JSON is a promise: fields are added, never changed.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{control_plane::Link, warnings::warnings};
+use super::{
+    control_plane::{Link, identity::Standing},
+    warnings::warnings,
+};
 use crate::{
     capability::{Observation, Snapshot, admission::Resources},
     host::clock,
@@ -90,6 +93,54 @@ pub struct ControlPlane {
     pub connected: bool,
     pub last_report_age_seconds: Option<u64>,
     pub error: Option<String>,
+    /// Absent over plain text.
+    pub identity: Option<Identity>,
+    /// Of allocations.
+    pub unsent_reports: usize,
+    /// Since the agent started.
+    pub rejected_reports: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Identity {
+    /// UNENROLLED, VALID, EXPIRED or REVOKED.
+    pub state: String,
+    pub spiffe_id: Option<String>,
+    pub expires_at: Option<String>,
+    pub seconds_left: Option<u64>,
+    pub mend: Option<String>,
+}
+
+fn control_plane(link: &Link, records: &[Arc<Record>]) -> ControlPlane {
+    let identity = link.identity.as_ref().map(|identity| {
+        let (standing, holder, settings) =
+            (identity.standing(), identity.holder(), &identity.source.settings);
+        let mend = match (&settings.token_file, &settings.cert_file) {
+            _ if standing == Standing::Valid => None,
+            (Some(file), _) => Some(format!("put a new enrolment token in {}", file.display())),
+            (_, file) => file.as_ref().map(|file| format!("put a new certificate in {}", file.display())),
+        };
+        Identity {
+            state: <&str>::from(standing).into(),
+            spiffe_id: holder.as_ref().and_then(|holder| holder.name.clone()).or(identity.source.name()),
+            expires_at: holder
+                .as_ref()
+                .map(|holder| humantime::format_rfc3339_seconds(holder.expires).to_string()),
+            seconds_left: holder.map(|holder| holder.time_left().as_secs()),
+            mend: mend.map(|mend| format!("{mend}; no restart is needed")),
+        }
+    });
+    let error = link.reporting.cause();
+    ControlPlane {
+        endpoint: link.endpoint.url.clone(),
+        connected: link.last_success().is_some() && error.is_none(),
+        last_report_age_seconds: link.last_success().map(|at| at.elapsed().as_secs()),
+        error,
+        identity,
+        unsent_reports: records.iter().map(|record| record.unsent().len()).sum(),
+        rejected_reports: link.rejected.load(Ordering::Relaxed),
+    }
 }
 
 /// A capability that changed its state, on the node or for one sandbox.
@@ -162,15 +213,12 @@ impl Status {
                 slots: room.slots,
             },
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
-            control_plane: link.map(Link::health).zip(node.config.control_plane.endpoint.as_ref()).map(
-                |(health, endpoint)| ControlPlane {
-                    endpoint: endpoint.url.clone(),
-                    connected: health.last_success.is_some() && health.error.is_none(),
-                    last_report_age_seconds: health.last_success.map(|at| at.elapsed().as_secs()),
-                    error: health.error,
-                },
-            ),
-            warnings: warnings(node, &budget, &room, &records),
+            control_plane: link.map(|link| control_plane(link, &records)),
+            warnings: [
+                warnings(node, &budget, &room, &records),
+                link.map(Link::warnings).unwrap_or_default(),
+            ]
+            .concat(),
             transitions: transitions(node, &records),
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })

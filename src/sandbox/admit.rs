@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount};
+use super::{Claim, Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount};
 use crate::{
     capability::{
         Fault, Snapshot,
@@ -27,12 +27,17 @@ pub struct Order {
     /// The caller holds their images.
     pub mounts: Vec<Mount>,
     pub handover: Handover,
+    pub claim: Option<Arc<Claim>>,
 }
 
 impl Order {
+    pub fn new(spec: Spec, environment: Option<Environment>) -> Self {
+        let (namespace, labels, mounts, handover, claim) = Default::default();
+        Self { spec, environment, namespace, labels, mounts, handover, claim }
+    }
+
     pub fn self_test(spec: Spec) -> Self {
-        let (namespace, labels, mounts, handover) = Default::default();
-        Self { spec, environment: None, namespace, labels, mounts, handover }
+        Self::new(spec, None)
     }
 }
 
@@ -44,6 +49,16 @@ pub enum CreateError {
     Refused(#[from] Refusal),
     #[error("the agent is shutting down")]
     Closed,
+    #[error("an allocation with that id exists, and has another configuration")]
+    Conflict,
+    #[error("the allocation with that id is over, and an id is used only once")]
+    Spent,
+    #[error("its lease ran out before it could be admitted; nothing was started")]
+    Lapsed,
+    #[error(
+        "{0} allocations have reports that the control plane has not taken, which is control_plane.max_unreported"
+    )]
+    Backlog(usize),
     #[error("{0:#}")]
     Host(#[from] anyhow::Error),
 }
@@ -64,7 +79,7 @@ impl Manager {
             self.changed.send_replace(());
         }
         let marker = self.machine.layout.drain_marker();
-        let kept = if draining { files::write_durably(&marker) } else { files::remove(&marker) };
+        let kept = if draining { files::replace_durably(&marker, "") } else { files::remove(&marker) };
         kept.context("that is in effect, but a restart of the agent would undo it")
     }
 
@@ -144,7 +159,7 @@ impl Manager {
     /// Admits and records a sandbox, which then starts in the background. A self-test is what
     /// earns a capability, so it is not held to the snapshot, and the reserve pays for it.
     pub fn create(self: &Arc<Self>, order: Order, snapshot: &Snapshot) -> Result<Arc<Sandbox>, CreateError> {
-        let Order { mut spec, environment, namespace, labels, mounts, handover } = order;
+        let Order { mut spec, environment, namespace, labels, mounts, handover, claim } = order;
         let image = environment.as_ref().map(|environment| &environment.image);
         let workload = spec.workload(image, handover).map_err(CreateError::Invalid)?;
         let gone = "its image is no longer cached; create the environment again";
@@ -152,6 +167,12 @@ impl Manager {
         let _one_at_a_time = lock(&self.admitting);
         if self.is_closed() {
             return Err(CreateError::Closed);
+        }
+        if let Some(claim) = &claim {
+            if let Some(sandbox) = self.repeated(claim)? {
+                return Ok(sandbox);
+            }
+            self.admit_claim(claim)?;
         }
         if let Some(image) = image {
             spec.fit_storage(self.check(&spec, Some(image.format), snapshot)?.free_disk_bytes);
@@ -174,6 +195,7 @@ impl Manager {
             namespace,
             labels,
             environment,
+            allocation: claim.as_deref().map(Claim::allocation),
             spec,
             mounts,
             phase: Phase::Starting,
@@ -186,6 +208,6 @@ impl Manager {
             updated_ms: now,
         };
         self.archive.begin(&record).inspect_err(|_| drop(machine.release(&record)))?;
-        Ok(self.enrol(record, Some(workload)))
+        Ok(self.enrol(record, Some(workload), claim))
     }
 }

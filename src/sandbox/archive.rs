@@ -52,8 +52,10 @@ impl Archive {
         stored
     }
 
+    /// An allocation's must survive a power cut, or the control plane could be told of two endings.
     fn write_spare(&self, record: &Record) -> Result<()> {
-        files::replace(&spare(&self.layout.sandbox(&record.id)), serde_json::to_vec(record)?)
+        let replace = if record.allocation.is_some() { files::replace_durably } else { files::replace };
+        replace(&spare(&self.layout.sandbox(&record.id)), serde_json::to_vec(record)?)
     }
 
     /// The copy goes first, or it could bring the record back.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::{Environment, Manager};
 use crate::{
     host::{clock, disk},
-    image::{Entry, Format, Hold, Image, Import, Progress, Reference, names},
+    image::{DockerConfig, Entry, Format, Hold, Image, Import, Progress, Reference, names},
     input::{quantity::format_bytes, text::quoted},
 };
 
@@ -44,8 +44,9 @@ impl Manager {
         reference: &Reference,
         format: Format,
         progress: &Progress,
+        credentials: Option<&DockerConfig>,
     ) -> Result<(Image, Hold)> {
-        let import = Import { format, progress, has_room: &|bytes| self.make_room(bytes) };
+        let import = Import { format, progress, credentials, has_room: &|bytes| self.make_room(bytes) };
         let imported = self.machine.images.import(text, reference, import);
         self.tally
             .imports

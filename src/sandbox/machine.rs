@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    Budget, Ending, Record, archive, bundle,
+    Budget, Claim, Ending, Record, archive, bundle,
     mounts::{self, Source},
     output,
     root::{self, Root},
@@ -115,7 +115,7 @@ impl Machine {
 
     /// Makes everything, boots gVisor and verifies the limits. Nothing of the image has run when
     /// this returns. The result is [`Shim::watch`]'s.
-    pub(super) fn boot(&self, record: &Record) -> Result<(shim::Status, UnixStream)> {
+    pub(super) fn boot(&self, record: &Record, claim: Option<&Claim>) -> Result<(shim::Status, UnixStream)> {
         let runsc = self.runtime.current()?;
         let shim = self.shim(&record.id);
         let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.netns());
@@ -156,7 +156,10 @@ impl Machine {
             cgroup: record.cgroup.clone(),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
             max_output_bytes: self.config.sandbox.max_output,
-            lease_deadline: record.is_self_test().then(|| clock::uptime() + SELF_TEST_LEASE),
+            lease_deadline: match claim {
+                Some(claim) => lock(&claim.lease).0,
+                None => record.is_self_test().then(|| clock::uptime() + SELF_TEST_LEASE),
+            },
         };
         shim.spawn(&launch, self.cgroups.as_ref().map(Tree::system).filter(Group::exists).as_ref())?;
         let suspect = || {

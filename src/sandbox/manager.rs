@@ -13,7 +13,8 @@ use anyhow::Result;
 use tokio::sync::{Semaphore, watch};
 
 use super::{
-    Archive, Machine, Record, Sandbox,
+    Archive, Claim, Machine, Record, Sandbox,
+    allocations::{Allocations, Sequence},
     retention::{self, Ended},
     tally::Tally,
 };
@@ -40,7 +41,9 @@ pub struct Manager {
     pub tally: Tally,
     pub(super) archive: Archive,
     pub(super) boots: Semaphore,
-    /// Fires when a user's sandbox changes phase, and when draining begins or ends.
+    pub(super) allocations: Allocations,
+    pub(super) sequence: Sequence,
+    /// Fires when a user's sandbox changes phase or has a new report, and when draining begins or ends.
     pub changed: watch::Sender<()>,
     /// Why the node lacks NETWORK_BRIDGE, while it does. That degrades a sandbox and does not stop it.
     pub(super) bridge_trouble: Mutex<Option<Trouble>>,
@@ -61,6 +64,8 @@ impl Manager {
             tally: Tally::default(),
             archive,
             boots: Semaphore::new(CONCURRENT_BOOTS),
+            allocations: Allocations::default(),
+            sequence: Sequence::after(&records),
             changed: watch::Sender::new(()),
             bridge_trouble: Mutex::default(),
             register: Mutex::default(),
@@ -68,14 +73,20 @@ impl Manager {
             closed: AtomicBool::new(false),
             checking: Mutex::default(),
         });
-        records.into_iter().for_each(|record| drop(manager.enrol(record, None)));
+        records.into_iter().for_each(|record| drop(manager.enrol(record, None, None)));
         manager
     }
 
     /// With a `workload` the sandbox is new. Without, an earlier agent made it.
-    pub(super) fn enrol(self: &Arc<Self>, record: Record, workload: Option<Workload>) -> Arc<Sandbox> {
-        let sandbox = Sandbox::new(record, self);
+    pub(super) fn enrol(
+        self: &Arc<Self>,
+        record: Record,
+        workload: Option<Workload>,
+        claim: Option<Arc<Claim>>,
+    ) -> Arc<Sandbox> {
+        let sandbox = Sandbox::new(record, claim, self);
         lock(&self.register).insert(sandbox.record().id.clone(), sandbox.clone());
+        self.changed.send_if_modified(|()| !sandbox.record().unsent().is_empty());
         tokio::spawn(sandbox.clone().supervise(self.clone(), workload));
         sandbox
     }
@@ -95,7 +106,7 @@ impl Manager {
                 self.machine.network.adopt(port);
                 self.machine.network.build().ok();
             }
-            self.enrol(record, None);
+            self.enrol(record, None, None);
         }
         tracing::info!("the database is in order again");
         Ok(())
@@ -120,8 +131,12 @@ impl Manager {
         self.all().iter().map(|sandbox| sandbox.record()).filter(|record| !record.is_self_test()).collect()
     }
 
-    /// By its id, or by the start of it.
+    /// By its id, its allocation's id, or the start of its id.
     pub fn find(&self, id: &str) -> Result<Arc<Sandbox>, LookupError> {
+        let is_a_sandbox = lock(&self.register).contains_key(id);
+        if !is_a_sandbox && let Some(sandbox) = self.allocation(id) {
+            return Ok(sandbox);
+        }
         let register = lock(&self.register);
         let from_there =
             register.range(id.to_owned()..).take_while(|(known, _)| !id.is_empty() && known.starts_with(id));
@@ -139,17 +154,22 @@ impl Manager {
         // Not while `tend_records` may be writing it back.
         let _in_turn = lock(&self.admitting);
         self.archive.forget(id)?;
-        lock(&self.register).remove(id);
+        let forgotten = lock(&self.register).remove(id).map(|sandbox| sandbox.record());
+        if let Some(allocation) = forgotten.as_ref().and_then(|record| record.allocation.as_ref()) {
+            self.allocations.spend(&allocation.id);
+        }
         Ok(())
     }
 
     /// Forgets what is past retention.
     pub fn sweep(&self) -> Result<()> {
         let ended = self.all().into_iter().filter_map(|sandbox| {
-            let record = Some(sandbox.record()).filter(|record| record.released)?;
+            let record =
+                Some(sandbox.record()).filter(|record| record.released && !self.owes_a_report(record))?;
             Some(Ended {
                 id: record.id.clone(),
                 age: sandbox.since_update(),
+                keep: record.keep_output(),
                 output_bytes: record.ending()?.output_bytes,
             })
         });

@@ -8,15 +8,18 @@
 //! needs nothing else, whenever the agent died.
 
 mod admit;
+mod allocations;
 mod archive;
 mod audit;
 mod bundle;
 mod capacity;
 pub mod check;
 pub mod collect;
+pub mod lease;
 mod machine;
 mod manager;
 pub mod mounts;
+pub mod outbox;
 pub mod output;
 pub mod output_pin;
 mod record;
@@ -31,11 +34,12 @@ mod tally;
 mod teardown;
 
 pub use admit::{CreateError, Order};
+pub use allocations::Claim;
 pub use archive::Archive;
 pub use capacity::Budget;
 pub use machine::Machine;
 pub use manager::{LookupError, Manager};
 pub use record::{Diagnostic, Ending, Environment, Phase, Record};
-pub use spec::{Amounts, Handover, MAX_SECRET_BYTES, Request, Spec, check_command};
+pub use spec::{Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Request, Spec, check_command};
 pub use supervise::Sandbox;
 pub use teardown::teardown;

@@ -1,10 +1,10 @@
 //! What is stored about environments and sandboxes, and how an ending is judged. Pure.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Spec, mounts::Mount, shim};
+use super::{Spec, allocations::Allocation, mounts::Mount, outbox::Notice, shim};
 use crate::{
     capability::{Reason, vigil::Trouble},
     host::{
@@ -63,6 +63,15 @@ pub struct Ending {
     pub output_bytes: u64,
 }
 
+impl Ending {
+    pub fn explanation(&self) -> String {
+        match self.mend.as_str() {
+            "" => self.message.clone(),
+            mend => format!("{}. To mend: {mend}", self.message),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Phase {
@@ -78,6 +87,9 @@ pub struct Record {
     pub labels: BTreeMap<String, String>,
     /// Absent for a self-test, which has no image and is never listed.
     pub environment: Option<Environment>,
+    /// Present if it was made through `NodeLifecycle`.
+    #[serde(default)]
+    pub allocation: Option<Allocation>,
     pub spec: Spec,
     /// What its request's mounts came to.
     #[serde(default)]
@@ -110,6 +122,21 @@ impl Document for Record {
 impl Record {
     pub fn is_self_test(&self) -> bool {
         self.environment.is_none()
+    }
+
+    /// What the control plane knows it by.
+    pub fn allocation_id(&self) -> &str {
+        self.allocation.as_ref().map_or(&self.id, |allocation| &allocation.id)
+    }
+
+    pub fn unsent(&self) -> &[Notice] {
+        self.allocation.as_ref().map_or(&[], |allocation| &allocation.outbox.unsent)
+    }
+
+    /// How long after its end its output is to be kept, if the control plane has said.
+    pub fn keep_output(&self) -> Option<Duration> {
+        let expires_ms = self.allocation.as_ref()?.output_expires_ms?;
+        Some(Duration::from_millis(expires_ms.saturating_sub(self.updated_ms)))
     }
 
     pub fn image(&self) -> Option<&Image> {
@@ -154,7 +181,11 @@ impl Record {
             return (code.or(KILLED), Some(Diagnostic::CapabilityEnforcementLost), message);
         }
         if exit.as_ref().is_some_and(|exit| exit.lease_expired) {
-            return (code, Some(Diagnostic::ExecutionLeaseExpired), "its time to run ran out".into());
+            return (
+                code,
+                Some(Diagnostic::ExecutionLeaseExpired),
+                "its lease ran out before it was renewed".into(),
+            );
         }
         if self.stop_requested {
             return (code, Some(Diagnostic::OperatorForceTerminated), "it was stopped on request".into());

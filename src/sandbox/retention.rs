@@ -12,6 +12,8 @@ const GRACE: Duration = Duration::from_secs(60);
 pub struct Ended {
     pub id: String,
     pub age: Duration,
+    /// In place of `retention.time`.
+    pub keep: Option<Duration>,
     pub output_bytes: u64,
 }
 
@@ -22,7 +24,7 @@ pub fn expired(mut ended: Vec<Ended>, retention: &Retention) -> Vec<String> {
     let expired = ended.into_iter().enumerate().filter(|(newer, one)| {
         total = total.saturating_add(one.output_bytes);
         let crowded_out = *newer >= MAX_ENDED || total > retention.size;
-        one.age >= retention.time || (crowded_out && one.age >= GRACE)
+        one.age >= one.keep.unwrap_or(retention.time) || (crowded_out && one.age >= GRACE)
     });
     expired.map(|(_, one)| one.id).collect()
 }
@@ -37,6 +39,7 @@ mod tests {
             let ended = [100, 300, 200].map(|at: u64| Ended {
                 id: at.to_string(),
                 age: Duration::from_secs(310 - at),
+                keep: None,
                 output_bytes: 10,
             });
             expired(ended.into(), &Retention { time: Duration::from_secs(seconds), size })

@@ -8,7 +8,7 @@ use super::mounts;
 use crate::{
     capability::{Extension, Key, Platform, admission::Resources},
     config::{self, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT},
-    guest::protocol::{Bytes, Size, Workload},
+    guest::protocol::{SecretFile, Size, Workload},
     host::{cgroup, tool::SYSTEM_PATH},
     image::{Format, Image},
     input::{quantity::format_bytes, text::quoted},
@@ -21,6 +21,7 @@ const MIN_CPU_LIMIT_MILLI: u64 = 10;
 /// Half of what exec takes, which leaves room for the image's own variables.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 pub const MAX_SECRET_BYTES: usize = 1 << 20;
+pub const DEFAULT_SECRET_MODE: u32 = 0o400;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amounts {
@@ -57,7 +58,7 @@ pub struct Request {
 #[derive(Default)]
 pub struct Handover {
     pub secret_env: BTreeMap<String, String>,
-    pub secret_files: Vec<Vec<u8>>,
+    pub secret_files: Vec<SecretFile>,
     pub has_input: bool,
     pub terminal: Option<Size>,
 }
@@ -186,7 +187,7 @@ impl Spec {
     pub fn workload(&self, image: Option<&Image>, handover: Handover) -> Result<Workload, String> {
         let Handover { secret_env, secret_files, has_input, terminal } = handover;
         check_command(&[], &secret_env, "", "")?;
-        if secret_files.iter().map(Vec::len).sum::<usize>() > MAX_SECRET_BYTES {
+        if secret_files.iter().map(|file| file.content.0.len()).sum::<usize>() > MAX_SECRET_BYTES {
             return Err("the secret files are over the limit of 1 MiB in all".into());
         }
         let (request, image) = (&self.request, image.map(|image| image.defaults.clone()).unwrap_or_default());
@@ -209,7 +210,7 @@ impl Spec {
             user: given_or(&request.user, image.user),
             has_input,
             terminal,
-            secret_files: secret_files.into_iter().map(Bytes).collect(),
+            secret_files,
         })
     }
 }

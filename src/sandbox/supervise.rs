@@ -15,7 +15,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Archive, Manager, Phase, Record, audit, output,
+    Archive, Claim, Manager, Phase, Record,
+    allocations::{Allocation, Sequence},
+    audit, output,
     output_pin::Pin,
     shim::{Shim, Status},
 };
@@ -40,7 +42,12 @@ pub struct Sandbox {
     ending: CancellationToken,
     pub(super) shim: Shim,
     pub(super) sessions: Arc<Semaphore>,
+    /// The request that this agent made it for, if it is an allocation.
+    pub(super) claim: Option<Arc<Claim>>,
+    /// Held while the shim is told of a renewal.
+    pub(super) renewing: Arc<tokio::sync::Mutex<()>>,
     archive: Archive,
+    sequence: Sequence,
     changed: watch::Sender<()>,
     updating: Mutex<()>,
     /// When the record was last seen to change, on the boot clock, and how old it was by then.
@@ -48,7 +55,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(record: Record, manager: &Manager) -> Arc<Self> {
+    pub(super) fn new(mut record: Record, claim: Option<Arc<Claim>>, manager: &Manager) -> Arc<Self> {
+        manager.sequence.announce(&mut record);
         let age = Duration::from_millis(clock::unix_millis().saturating_sub(record.updated_ms));
         Arc::new(Self {
             shim: manager.machine.shim(&record.id),
@@ -57,7 +65,10 @@ impl Sandbox {
             sessions: Arc::new(Semaphore::new(super::session::MAX_SESSIONS)),
             kill: CancellationToken::new(),
             ending: CancellationToken::new(),
+            claim,
+            renewing: Arc::default(),
             archive: manager.archive.clone(),
+            sequence: manager.sequence.clone(),
             changed: manager.changed.clone(),
             updating: Mutex::default(),
             updated: Mutex::new((clock::uptime(), age)),
@@ -115,9 +126,15 @@ impl Sandbox {
         self.record()
     }
 
+    /// Waits until it runs, or has ended.
+    pub async fn started(&self) -> Arc<Record> {
+        self.watch_record().wait_for(|record| record.phase != Phase::Starting).await.ok();
+        self.record()
+    }
+
     /// Waits until it is either running undisturbed or over.
     pub(super) async fn settled(&self) {
-        self.watch_record().wait_for(|record| record.phase != Phase::Starting).await.ok();
+        self.started().await;
         if self.ending.is_cancelled() || self.kill.is_cancelled() {
             self.ended().await;
         }
@@ -158,16 +175,30 @@ impl Sandbox {
             let mut record =
                 Record { version: before.version + 1, updated_ms: clock::unix_millis(), ..(*before).clone() };
             change(&mut record);
-            sandbox.archive.put(&record).unwrap_or_else(|error| {
-                tracing::error!(sandbox = record.id, "sandbox {}: {error:#}", record.id)
-            });
+            sandbox.sequence.announce(&mut record);
+            let is_news = record.phase != before.phase || record.unsent() != before.unsent();
             *lock(&sandbox.updated) = (clock::uptime(), Duration::ZERO);
-            let is_news = !record.is_self_test() && record.phase != before.phase;
-            sandbox.record.send_replace(Arc::new(record));
+            sandbox.publish(record);
             sandbox.activity.send_replace(());
-            sandbox.changed.send_if_modified(|()| is_news);
+            sandbox.changed.send_if_modified(|()| is_news && !before.is_self_test());
         })
         .await;
+    }
+
+    /// Unlike an update, this leaves its age alone, and works after its release. Blocks.
+    pub fn amend_allocation(&self, change: impl FnOnce(&mut Allocation)) {
+        let _in_order = lock(&self.updating);
+        let mut record = (*self.record()).clone();
+        record.version += 1;
+        record.allocation.as_mut().map(change);
+        self.publish(record);
+    }
+
+    fn publish(&self, record: Record) {
+        if let Err(error) = self.archive.put(&record) {
+            tracing::error!(sandbox = record.id, "sandbox {}: {error:#}", record.id);
+        }
+        self.record.send_replace(Arc::new(record));
     }
 
     /// With a `workload` the sandbox is new. Without, an earlier agent made it.
@@ -208,7 +239,7 @@ impl Sandbox {
             let go_on =
                 || (!sandbox.kill.is_cancelled()).then_some(()).context("it was stopped before it started");
             go_on()?;
-            let watched = manager.machine.boot(&sandbox.record())?;
+            let watched = manager.machine.boot(&sandbox.record(), sandbox.claim.as_deref())?;
             go_on()?;
             sandbox.shim.start(workload).map(|()| watched)
         })
@@ -304,11 +335,12 @@ impl Sandbox {
             manager.tally.endings.get_or_create(&[("diagnostic", diagnostic.unwrap_or("NONE"))]).inc();
         }
         // The clean-up destroys the memory counters, so the verdict goes to disk before it.
-        let (archive, judged) = (
-            self.archive.clone(),
-            Record { phase: Phase::Stopped(ending.clone()), ..(*self.record()).clone() },
-        );
-        blocking(move || archive.put(&judged)).await.ok();
+        let (sandbox, phase) = (self.clone(), Phase::Stopped(ending.clone()));
+        blocking(move || {
+            let _in_order = lock(&sandbox.updating);
+            sandbox.archive.put(&Record { phase, ..(*sandbox.record()).clone() }).ok()
+        })
+        .await;
         let released = self.release(manager).await;
         self.update(move |record| (record.phase, record.released) = (Phase::Stopped(ending), released)).await;
     }

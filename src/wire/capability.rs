@@ -2,7 +2,7 @@
 
 use super::pb::capability::{self as pb, capability_evidence::Identity, capability_key::Kind};
 use crate::{
-    capability::{Evidence, Extension, Key, Observation, Platform, Reason, Snapshot},
+    capability::{Evidence, Extension, Key, Observation, Platform, Reason, Snapshot, vigil::Trouble},
     input::text::{clip, printable},
     sandbox::Record,
 };
@@ -53,15 +53,20 @@ pub fn requirements(record: &Record) -> Vec<pb::CapabilityRequirement> {
 
 /// One for each capability whose loss would matter to the sandbox.
 pub fn conditions(record: &Record) -> pb::CapabilityConditionSet {
+    let told_ms = record.allocation.as_ref().map_or(0, |allocation| allocation.outbox.told_ms);
+    conditions_as_of(record, &record.troubles, record.updated_ms.max(told_ms))
+}
+
+pub fn conditions_as_of(record: &Record, troubles: &[Trouble], at_ms: u64) -> pb::CapabilityConditionSet {
     use pb::CapabilityConditionState as State;
     let needed = record.spec.needs(None).into_iter().filter_map(|(key, _)| match key {
         Key::Platform(platform) => Some(platform).filter(|platform| platform.has_a_condition()),
         Key::Extension(_) => None,
     });
     let all: std::collections::BTreeSet<_> =
-        needed.chain(record.troubles.iter().map(|trouble| trouble.capability)).collect();
+        needed.chain(troubles.iter().map(|trouble| trouble.capability)).collect();
     let conditions = all.into_iter().map(|platform| {
-        let trouble = record.troubles.iter().find(|trouble| trouble.capability == platform);
+        let trouble = troubles.iter().find(|trouble| trouble.capability == platform);
         let reason = trouble.map_or(Reason::Available, |trouble| trouble.reason);
         let state = match reason {
             Reason::Available => State::Healthy,
@@ -77,7 +82,7 @@ pub fn conditions(record: &Record) -> pb::CapabilityConditionSet {
         }
     });
     pb::CapabilityConditionSet {
-        observed_at: Some(super::timestamp(record.updated_ms)),
+        observed_at: Some(super::timestamp(at_ms)),
         conditions: conditions.collect(),
     }
 }

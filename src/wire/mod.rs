@@ -1,5 +1,6 @@
 //! The protobuf messages, and their translation to and from the agent's own types.
 
+pub mod allocation;
 pub mod capability;
 pub mod execution;
 pub mod run;
@@ -26,7 +27,7 @@ pub mod pb {
                 environment::v1 as environment, run::v1 as run,
             },
             node::sandbox::v1 as sandbox,
-            private::control::node::v1 as node,
+            private::{control::node::v1 as node, node::lifecycle::v1 as lifecycle},
         },
         holdfast::agent::v1 as agent,
     };

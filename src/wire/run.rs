@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    sandbox::{Diagnostic, Environment, Phase, Record},
+    sandbox::{Diagnostic, Ending, Environment, Phase, Record},
 };
 
 pub fn environment(environment: &Environment) -> env::Environment {
@@ -56,14 +56,11 @@ pub fn status(record: &Record) -> pb::RunStatus {
 pub fn run(record: &Record, config: &Config) -> pb::Run {
     let (ending, environment) =
         (record.ending(), record.environment.as_ref().map(environment).unwrap_or_default());
-    let message = ending.map(|ending| match ending.mend.as_str() {
-        "" => ending.message.clone(),
-        mend => format!("{}. To mend: {mend}", ending.message),
-    });
-    let kept_ms = u64::try_from(config.retention.time.as_millis()).unwrap_or(0);
+    let kept_ms =
+        u64::try_from(record.keep_output().unwrap_or(config.retention.time).as_millis()).unwrap_or(0);
     pb::Run {
         id: record.id.clone(),
-        allocation_id: record.id.clone(),
+        allocation_id: record.allocation_id().into(),
         namespace: record.namespace.clone(),
         environment_id: environment.id,
         status: status(record).into(),
@@ -73,8 +70,8 @@ pub fn run(record: &Record, config: &Config) -> pb::Run {
         created_at: Some(timestamp(record.created_ms)),
         updated_at: Some(timestamp(record.updated_ms)),
         exit_code: ending.and_then(|ending| ending.exit_code),
-        message: message.unwrap_or_default(),
-        diagnostic_code: ending.and_then(|ending| ending.diagnostic).map_or(0, |code| code as i32),
+        message: ending.map(Ending::explanation).unwrap_or_default(),
+        diagnostic_code: diagnostic_code(ending),
         capability_conditions: (record.phase != Phase::Starting)
             .then(|| super::capability::conditions(record)),
         node_id: config.node_id.clone(),
@@ -82,6 +79,10 @@ pub fn run(record: &Record, config: &Config) -> pb::Run {
         resolved_environment_spec: environment.resolved_spec,
         output_expires_at: ending.map(|_| timestamp(record.updated_ms + kept_ms)),
     }
+}
+
+pub fn diagnostic_code(ending: Option<&Ending>) -> i32 {
+    ending.and_then(|ending| ending.diagnostic).map_or(0, |code| code as i32)
 }
 
 /// The short name of a run's diagnostic code, such as `MEMORY_LIMIT_EXCEEDED`.

@@ -9,7 +9,7 @@ use crate::{
         quantity::{format_bytes, format_cpu},
         text::printable,
     },
-    report::status::{Capability, ControlPlane, Status, Transition},
+    report::status::{Capability, ControlPlane, Identity, Status, Transition},
 };
 
 const GREEN: &str = "32";
@@ -198,6 +198,10 @@ impl Screen {
                 "Control plane",
                 &status.control_plane.as_ref().map_or_else(|| "none; this node is stand-alone".into(), link),
             );
+            if let Some(own) = status.control_plane.as_ref().and_then(|link| link.identity.as_ref()) {
+                let code = if own.mend.is_some() { RED } else { BOLD };
+                self.paragraph(&format!("{:LABEL_WIDTH$}", "Identity"), code, &identity(own));
+            }
         }
         status
             .warnings
@@ -211,6 +215,13 @@ fn link(link: &ControlPlane) -> String {
         || "no report delivered yet".into(),
         |seconds| format!("last report {} ago", age(seconds)),
     );
+    let counts =
+        [(link.unsent_reports as u64, "waiting"), (link.rejected_reports, "rejected for good; see the log")];
+    let counts = counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!(", {count} reports {what}"));
+    let last = last + &counts.collect::<String>();
     match &link.error {
         Some(error) => format!(
             "{} is DOWN ({last}): {error}. Local work goes on; check the endpoint and the certificates",
@@ -218,6 +229,21 @@ fn link(link: &ControlPlane) -> String {
         ),
         None => format!("{}, {last}", link.endpoint),
     }
+}
+
+fn identity(own: &Identity) -> String {
+    let (name, end) =
+        (own.spiffe_id.as_deref().unwrap_or("its certificate"), own.expires_at.as_deref().unwrap_or(""));
+    let state = match own.state.as_str() {
+        "VALID" => format!("is valid until {end}"),
+        "EXPIRED" => format!("has EXPIRED, at {end}"),
+        "REVOKED" => "is REVOKED: the control plane refuses it".into(),
+        other => format!("is {other}"),
+    };
+    format!(
+        "{name} {state}{}",
+        own.mend.as_ref().map(|mend| format!(". To mend: {mend}")).unwrap_or_default()
+    )
 }
 
 #[cfg(test)]

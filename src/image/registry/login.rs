@@ -17,6 +17,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The name under which Docker keeps the Hub's credentials.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
+#[derive(Clone)]
 #[cfg_attr(test, derive(Debug, PartialEq))]
 pub enum Login {
     Password(String, String),
@@ -26,9 +27,10 @@ pub enum Login {
     Token(String),
 }
 
+/// It has no `Debug`, so it cannot be logged.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct DockerConfig {
+pub struct DockerConfig {
     auths: Option<BTreeMap<String, Entry>>,
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
@@ -78,7 +80,7 @@ fn entry<'a, T>(table: &'a Option<BTreeMap<String, T>>, host: &str) -> Option<&'
 }
 
 impl DockerConfig {
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
         match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_end() {
             [] => Ok(Self::default()),
             json => serde_json::from_slice(json).map_err(|error| {
@@ -98,7 +100,8 @@ impl DockerConfig {
             .filter(|name| !name.is_empty())
     }
 
-    fn stored(&self, host: &str) -> Result<Option<Login>> {
+    /// What the document itself holds. No helper that it names is run.
+    pub(super) fn stored(&self, host: &str) -> Result<Option<Login>> {
         let Some(entry) = entry(&self.auths, host) else { return Ok(None) };
         let given = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
         let decode = |auth: String| {

@@ -11,6 +11,7 @@ mod trust;
 use std::io::Cursor;
 
 use anyhow::{Context, Result, bail};
+pub use login::DockerConfig;
 use oci_spec::distribution::Reference;
 use session::Session;
 pub use session::{Patience, Unreachable};
@@ -62,10 +63,11 @@ impl<'a> Registry<'a> {
         place: Place,
         name: &Reference,
         settings: &config::Images,
+        credentials: Option<&DockerConfig>,
         patience: Patience<'a>,
     ) -> Result<(Self, Vec<u8>)> {
         let pinned = name.digest().map(Digest::parse).transpose()?;
-        let registry = Self(Session::new(place, settings, patience)?);
+        let registry = Self(Session::new(place, settings, credentials, patience)?);
         let top = registry.fetch_manifest(name.digest().or(name.tag()).unwrap_or("latest"))?;
         let top = read_document(top, pinned.as_ref()).context("the manifest")?;
         registry.0.persevere();

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     DOCKER_HUB, Place,
-    login::{self, Login},
+    login::{self, DockerConfig, Login},
     trust,
 };
 use crate::{
@@ -70,6 +70,8 @@ pub struct Session<'a> {
     place: Place,
     authority: String,
     settings: config::Images,
+    /// From the request, which comes before the node's own.
+    given: Option<Login>,
     patience: Patience<'a>,
     attempts: Cell<u32>,
     is_plain: Cell<bool>,
@@ -79,7 +81,12 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(place: Place, settings: &config::Images, patience: Patience<'a>) -> Result<Self> {
+    pub fn new(
+        place: Place,
+        settings: &config::Images,
+        credentials: Option<&DockerConfig>,
+        patience: Patience<'a>,
+    ) -> Result<Self> {
         let authority =
             if place.host == DOCKER_HUB { "registry-1.docker.io" } else { &place.host }.to_owned();
         let is_loopback = proxy::is_loopback(&authority);
@@ -94,6 +101,7 @@ impl<'a> Session<'a> {
             client,
             authority,
             settings: settings.clone(),
+            given: credentials.map(|given| given.stored(&place.host)).transpose()?.flatten(),
             attempts: Cell::new(if patience.has_fallback { 1 } else { ATTEMPTS }),
             patience,
             is_plain: Cell::new(false),
@@ -192,7 +200,10 @@ impl<'a> Session<'a> {
 
         let mut login = None;
         if response.status() == StatusCode::UNAUTHORIZED && self.is_from_the_registry(&response) {
-            login = login::find(&self.place.host, self.settings.auth_file.as_deref())?;
+            login = match &self.given {
+                Some(given) => Some(given.clone()),
+                None => login::find(&self.place.host, self.settings.auth_file.as_deref())?,
+            };
             self.authorization.replace(Some(self.answer_challenge(&response, login.as_ref())?));
             response = send()?;
         }
@@ -263,6 +274,11 @@ impl<'a> Session<'a> {
     fn denied(&self, login: Option<&Login>) -> anyhow::Error {
         let (host, file) = (&self.place.host, login::file(self.settings.auth_file.as_deref()));
         match login {
+            Some(_) if self.given.is_some() => {
+                anyhow!(
+                    "the registry has no such image, or does not take the request's credentials for {host}"
+                )
+            }
             Some(_) => anyhow!(
                 "the registry has no such image, or does not take the credentials for {host} in {}",
                 file.display()

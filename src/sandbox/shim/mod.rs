@@ -54,7 +54,8 @@ enum Request {
         user: String,
         has_input: bool,
         terminal: Option<(u16, u16)>,
-        secret_files: Vec<Vec<u8>>,
+        /// Each with its mode.
+        secret_files: Vec<(u32, Vec<u8>)>,
     },
     /// Each comes with a session's two sockets, for the helper.
     Open,
@@ -63,6 +64,10 @@ enum Request {
         signal: i32,
     },
     Kill,
+    /// Moves the end of a lease that is still running to this time since boot.
+    Renew {
+        deadline: Duration,
+    },
     /// The connection stays open. A byte on it means more output, and its end the shim's.
     Watch,
 }
@@ -155,7 +160,7 @@ impl Shim {
         Workload { argv, env, cwd, user, has_input, terminal, secret_files }: Workload,
     ) -> Result<()> {
         let terminal = terminal.map(|size| (size.columns, size.rows));
-        let secret_files = secret_files.into_iter().map(|bytes| bytes.0).collect();
+        let secret_files = secret_files.into_iter().map(|file| (file.mode, file.content.0)).collect();
         let start = Request::Start { argv, env, cwd, user, has_input, terminal, secret_files };
         self.call(&start, BOOT_TIME + ANSWER_TIME).map(drop)
     }
@@ -173,6 +178,10 @@ impl Shim {
 
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.call(&Request::Signal { signal }, ANSWER_TIME).map(drop)
+    }
+
+    pub fn renew(&self, deadline: Duration) -> Result<()> {
+        self.call(&Request::Renew { deadline }, ANSWER_TIME).map(drop)
     }
 
     pub fn watch(&self) -> Result<(Status, UnixStream)> {

@@ -22,9 +22,10 @@ use rustix::{
 
 use super::{BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION, boot::Boot, pump::Pump};
 use crate::{
-    guest::protocol::{Bytes, Message, Size, Workload},
+    guest::protocol::{Bytes, Message, SecretFile, Size, Workload},
     host::{channel, clock, files, lock, process, tool},
     sandbox::{
+        lease::Lease,
         output::{Stream, Writer},
         output_pin::Pin,
     },
@@ -39,6 +40,8 @@ const EXIT_FILE_BYTES: usize = 4096;
 struct State {
     status: Status,
     start_error: Option<String>,
+    lease: Lease,
+    is_killed: bool,
 }
 
 struct Shared {
@@ -63,7 +66,8 @@ pub fn run(dir: PathBuf) -> Result<()> {
     let shared = Arc::new(Shared {
         state: Mutex::new(State {
             status: Status { shim_pid: own_pid(), ..Status::default() },
-            start_error: None,
+            lease: Lease(launch.lease_deadline),
+            ..State::default()
         }),
         booted: Condvar::new(),
         helper: Mutex::default(),
@@ -87,7 +91,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
     })?;
 
     let sandbox = shared.boot_and_wait(&shim, &launch, stdout_writer, stderr_writer);
-    let lease_expired = launch.lease_deadline.is_some_and(|deadline| clock::uptime() >= deadline);
+    let lease_expired = lock(&shared.state).lease.has_expired(clock::uptime());
     let code = reap_all(sandbox.as_ref().ok().copied());
     shared.pump.finish();
     let preamble = tool::one_line(&pump.join().unwrap_or_default());
@@ -159,6 +163,14 @@ impl Shared {
         Ok(self.alarm.set(Expiration::OneShot(uptime.into()), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?)
     }
 
+    fn renew(&self, deadline: Duration) -> Result<()> {
+        let mut state = lock(&self.state);
+        let Some(before) = state.lease.0.filter(|_| !state.is_killed) else { return Ok(()) };
+        // The alarm is moved first, so that it cannot go off for a lease that counts as renewed.
+        self.kill_at(deadline)?;
+        if state.lease.renew(deadline, clock::uptime()) { Ok(()) } else { self.kill_at(before) }
+    }
+
     fn serve(&self, stream: UnixStream) {
         let mut watching = false;
         let answered = channel::answer(&stream, VERSION, |request, fds| {
@@ -184,13 +196,20 @@ impl Shared {
             }
             Request::Start { argv, env, cwd, user, has_input, terminal, secret_files } => {
                 let terminal = terminal.map(|(columns, rows)| Size { columns, rows });
-                let secret_files = secret_files.into_iter().map(Bytes).collect();
+                let secret_files = secret_files
+                    .into_iter()
+                    .map(|(mode, content)| SecretFile { mode, content: Bytes(content) })
+                    .collect();
                 self.start(Workload { argv, env, cwd, user, has_input, terminal, secret_files })
             }
             Request::Signal { signal } => self.tell(&Message::Signal { signal }, &[]),
             Request::Open => self.tell(&Message::Open, fds),
             Request::Attach => self.tell(&Message::Attach, fds),
-            Request::Kill => self.kill_at(clock::uptime()),
+            Request::Kill => {
+                lock(&self.state).is_killed = true;
+                self.kill_at(clock::uptime())
+            }
+            Request::Renew { deadline } => self.renew(deadline),
             Request::Watch => Ok(()),
         }
     }

@@ -1,0 +1,118 @@
+//! The link to the control plane. Nothing else in the agent ever waits for it.
+//!
+//! Each of its tasks has a connection of its own, so that no lease waits behind anything else.
+
+mod backoff;
+mod courier;
+mod enrolment;
+pub mod grants;
+mod heartbeat;
+pub mod identity;
+mod line;
+pub mod spiffe;
+mod summary;
+
+use std::{
+    sync::{Arc, Mutex, atomic::AtomicU64},
+    time::Instant,
+};
+
+use anyhow::Result;
+use grants::Grants;
+use identity::Identity;
+use line::Line;
+use tokio::sync::{Notify, watch};
+
+use crate::{
+    config::{Config, Endpoint},
+    host::{lock, tool::one_line},
+    node::Node,
+};
+
+/// Why one of the link's tasks is failing, while it is. Each change is logged once.
+pub struct Complaint {
+    task: &'static str,
+    cause: Mutex<Option<String>>,
+}
+
+impl Complaint {
+    fn new(task: &'static str) -> Self {
+        Self { task, cause: Mutex::default() }
+    }
+
+    pub fn cause(&self) -> Option<String> {
+        lock(&self.cause).clone()
+    }
+
+    /// As a sentence.
+    fn warning(&self) -> Option<String> {
+        self.cause().map(|cause| format!("cannot {}: {cause}", self.task))
+    }
+
+    fn note(&self, error: Option<impl std::fmt::Display>) {
+        let cause = error.map(|error| one_line(&format!("{error:#}")));
+        let before = std::mem::replace(&mut *lock(&self.cause), cause.clone());
+        match cause {
+            _ if cause == before => {}
+            Some(cause) => tracing::warn!("cannot {}: {cause}", self.task),
+            None => tracing::info!("the node can {} again", self.task),
+        }
+    }
+}
+
+pub struct Link {
+    pub endpoint: Endpoint,
+    /// `None` over plain text.
+    pub identity: Option<Arc<Identity>>,
+    pub grants: Grants,
+    pub reporting: Complaint,
+    delivering: Complaint,
+    watching: Complaint,
+    /// The reports that were rejected for good.
+    pub rejected: AtomicU64,
+    /// When the latest summary that the control plane took was begun.
+    accepted: watch::Sender<Option<Instant>>,
+    report_now: Notify,
+}
+
+impl Link {
+    /// `None` for a stand-alone node. Fails if the configured certificate files are unusable.
+    pub fn new(config: &Config) -> Result<Option<Arc<Self>>> {
+        let Some(endpoint) = config.control_plane.endpoint.clone() else { return Ok(None) };
+        line::address(&endpoint)?;
+        Ok(Some(Arc::new(Self {
+            identity: endpoint.tls.then(|| Identity::open(config)).transpose()?.map(Arc::new),
+            endpoint,
+            grants: Grants::default(),
+            reporting: Complaint::new("report to the control plane"),
+            delivering: Complaint::new("deliver reports of allocations"),
+            watching: Complaint::new("follow the gateway's access grants"),
+            rejected: AtomicU64::new(0),
+            accepted: watch::Sender::new(None),
+            report_now: Notify::new(),
+        })))
+    }
+
+    pub fn start(self: &Arc<Self>, node: &Arc<Node>) {
+        tokio::spawn(heartbeat::run(self.clone(), node.clone()));
+        tokio::spawn(courier::run(self.clone(), node.clone()));
+        self.identity.clone().map(|identity| tokio::spawn(enrolment::run(self.clone(), identity)));
+        node.config.control_plane.listen.map(|_| tokio::spawn(grants::watch(self.clone(), node.clone())));
+    }
+
+    pub fn last_success(&self) -> Option<Instant> {
+        *self.accepted.borrow()
+    }
+
+    /// What is failing besides the summaries. While those fail too, the same cause is not repeated.
+    pub fn warnings(&self) -> Vec<String> {
+        let of_identity = self.identity.iter().flat_map(|identity| [&identity.reading, &identity.obtaining]);
+        let others =
+            [&self.delivering, &self.watching].into_iter().filter(|_| self.reporting.cause().is_none());
+        of_identity.chain(others).filter_map(Complaint::warning).collect()
+    }
+
+    fn line(&self) -> Line {
+        Line::new(self.endpoint.clone(), self.identity.clone())
+    }
+}
