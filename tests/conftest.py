@@ -8,8 +8,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import images  # noqa: E402
+from support import images, registries  # noqa: E402
 from support.agent import Agent  # noqa: E402
+from support.cluster import IMAGE, REGISTRY, Cluster  # noqa: E402
 from support.outside import RESOLVER, Outside  # noqa: E402
 from support.pki import Authority  # noqa: E402
 from support.system import HAS_CGROUP_V2, sh  # noqa: E402
@@ -109,3 +110,19 @@ def new_agent(request, tmp_path_factory, outside):
     yield make
     for one in made:
         one.close()
+
+
+@pytest.fixture(scope="module")
+def cluster_registry(tmp_path_factory, busybox):
+    home = tmp_path_factory.mktemp("registry")
+    with registries.registry(home, REGISTRY):
+        registries.copy(busybox.removeprefix("oci:"), f"docker://{IMAGE}")
+        yield home
+
+
+@pytest.fixture
+def cluster(tmp_path, new_agent, cluster_registry):
+    made = Cluster(tmp_path, new_agent)
+    yield made
+    made.plane.stop()
+    assert made.plane.violations == []

@@ -7,8 +7,9 @@ import pytest
 
 from support import images
 from support.agent import BINARY, capabilities
+from support.cluster import LIFECYCLE, creation
 from support.contract import assert_valid_status
-from support.guest import BUSYBOX, GROUPS, output
+from support.guest import BUSYBOX, GROUPS, call, output
 from support.system import sh, wait_for
 from vm import REPO, Vm
 
@@ -68,6 +69,22 @@ class TestWithCgroupV2:
         assert node.run(f"{use} bs=20M").returncode == 0
         done = node.run(f"{use} bs=400M")
         assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
+
+    def test_a_lease_is_neither_cut_nor_stretched_by_the_clock(self, node):
+        def uptime():
+            return float(output(node, "cat /proc/uptime").split()[0])
+
+        output(node, f"holdfast run {BUSYBOX} true")
+        began = uptime()
+        call(node, f"{LIFECYCLE}/CreateAllocation", creation("leased", "sleep 600", ttl=45, image=BUSYBOX))
+        output(node, "timeout 40 sh -c 'until holdfast ps | grep ACTIVE; do sleep 1; done'")
+        output(node, "date -s '+1 hour'; sleep 2; holdfast ps | grep leased; date -s '-2 hours'")
+        output(node, "for _ in $(seq 90); do holdfast ps | grep -q leased || break; sleep 1; done")
+        took, ended = (
+            uptime() - began,
+            json.loads(output(node, "date -s '+1 hour' >&2; holdfast ps --all --json"))[0],
+        )
+        assert 45 <= took < 90 and ended["diagnostic"] == "EXECUTION_LEASE_EXPIRED"
 
     def test_an_exit_code_of_137_is_not_taken_for_the_memory_limit(self, node):
         done = node.run(f"holdfast run --memory 64Mi {BUSYBOX} sh -c 'kill -9 $$'")

@@ -1,4 +1,4 @@
-"""The contract's rules for a valid snapshot, checked on the published SDK's own messages."""
+"""The contract's rules for what a node reports, checked on the published SDK's own messages."""
 
 import re
 
@@ -30,6 +30,9 @@ EVIDENCE_FORMATS = {
     "runtime_config_digest": r"sha256:[0-9a-f]{64}",
 }
 
+LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+EXTENSION_NAME = rf"(?=[^/]{{1,253}}/){LABEL}(\.{LABEL})*/[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?"
+
 
 def name_of(observation):
     key = observation.key
@@ -46,6 +49,14 @@ def assert_valid(snapshot, received_ns):
     by_number = {one.key.platform: one for one in snapshot.observations if one.key.HasField("platform")}
     assert by_number.keys() == CATALOGUE.keys()
     assert snapshot.collected_at.ToNanoseconds() <= received_ns + 60 * SECOND
+
+    extensions = [one.key.extension for one in snapshot.observations if not one.key.HasField("platform")]
+    assert len(extensions) <= 64
+    for one in extensions:
+        assert re.fullmatch(EXTENSION_NAME, one.name) and not re.search(
+            r"(^|\.)axern\.(io|dev)/", one.name
+        ), one
+        assert len(one.value.encode()) <= 256 and "\0" not in one.value, one
 
     for one in snapshot.observations:
         provider, evidence, expires, needs = CATALOGUE.get(one.key.platform, EXTENSION)
@@ -77,3 +88,55 @@ def assert_valid_status(status):
     assert available(snapshot) == {
         one["name"].split("=")[0] for one in status["capabilities"] if one["state"] == "AVAILABLE"
     }
+
+
+def assert_valid_summary(summary, received_ns):
+    assert_valid(summary.snapshot, received_ns)
+    budget, slots, agent = summary.budget, summary.pools.slots, summary.components.agent
+    assert summary.state and agent.state and budget.identity
+    assert summary.snapshot.collected_at.ToNanoseconds() <= summary.collected_at.ToNanoseconds()
+    assert -60 * SECOND <= received_ns - budget.sampled_at.ToNanoseconds() < 15 * SECOND
+    ceiling = min(budget.source, budget.limit) if budget.limit_is_finite else budget.source
+    assert summary.allocatable.memory_bytes == ceiling - budget.reserve
+    assert (budget.mode, budget.reserve > 0) in [(1, True), (2, False)]
+    assert slots.using + slots.idle == slots.capacity
+    assert agent.count == len(set(agent.running)) and set(agent.running) <= set(agent.active)
+
+
+def assert_valid_observation(observation, received_ns):
+    assert observation.id and observation.state in (2, 3, 4), observation
+    assert 0 < observation.observed_at.ToNanoseconds() <= received_ns + 60 * SECOND, observation
+    assert observation.ready == (observation.state == 3), observation
+    assert observation.state == 4 or not (observation.HasField("exit_code") or observation.diagnostic), (
+        observation
+    )
+
+
+def assert_valid_conditions(conditions, received_ns):
+    assert 0 < conditions.observed_at.ToNanoseconds() <= received_ns + 60 * SECOND, conditions
+    keys = [one.key.platform for one in conditions.conditions]
+    assert len(set(keys)) == len(keys) and set(keys) <= {1, 2, 4, 6, 7, 12, 13}, conditions
+    for one in conditions.conditions:
+        assert one.state and one.reason_code and len(one.message.encode()) <= 1024, one
+        is_healthy = one.state == pb.CAPABILITY_CONDITION_STATE_HEALTHY
+        assert is_healthy == (one.reason_code == pb.CAPABILITY_REASON_CODE_AVAILABLE), one
+
+
+def states_of(conditions):
+    state = pb.CapabilityConditionState.Name
+    return {name_of(one): state(one.state).rpartition("_")[2] for one in conditions.conditions}
+
+
+class Order:
+    """Sequences only go up, and an instance that has been replaced never comes back."""
+
+    def __init__(self):
+        self.instances, self.sequence = [], 0
+
+    def follow(self, summary):
+        if summary.instance not in self.instances:
+            self.instances, self.sequence = [*self.instances, summary.instance], 0
+        assert (
+            summary.instance and summary.instance == self.instances[-1] and summary.sequence > self.sequence
+        )
+        self.sequence = summary.sequence
