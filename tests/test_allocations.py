@@ -151,6 +151,7 @@ def test_requirements_are_derived_and_bad_requests_leave_nothing(cluster, busybo
     for name in "", "a\nb", "a" * 254:
         assert refusal(lifecycle.create, name).startswith("INVALID_ARGUMENT: allocation_id")
     assert agent.ps("--all") == [] and plane.observations == []
+    assert f"allocation a is refused: image {REGISTRY}/absent" in agent.log.read_text()
 
     # It lists one that the node lacks and the sandbox does not need, and none of those that it does.
     digest = sh(f"skopeo inspect --tls-verify=false --format '{{{{.Digest}}}}' docker://{IMAGE}").strip()

@@ -17,7 +17,7 @@ def test_a_node_enrols_once_and_keeps_its_key_to_itself(cluster):
     token = cluster.token_file.read_text().strip()
     plane, agent, _ = cluster.join('log_level = "trace"')
     identity = cluster.link()["identity"]
-    assert (identity["state"], identity["spiffeId"], identity["mend"]) == ("VALID", NODE, None)
+    assert (identity["state"], identity["spiffeId"], identity["problem"]) == ("VALID", NODE, None)
     assert DAY - 60 < agent.metrics()["holdfast_certificate_remaining_seconds"] <= DAY
     assert sh(
         f"cd {agent.state_dir}; stat -c %a identity; grep -rl 'PRIVATE KEY' identity | xargs stat -c '%a %n'"
@@ -31,7 +31,8 @@ def test_a_node_enrols_once_and_keeps_its_key_to_itself(cluster):
         0,
         1,
     ]
-    agent.cli("support-bundle", "--config", agent.config, "-o", cluster.home / "bundle")
+    assert "name its file with --config" in agent.cli("support-bundle", "-o", cluster.home / "other").stderr
+    assert agent.cli("support-bundle", "--config", agent.config, "-o", cluster.home / "bundle").stderr == ""
     kept = sh(f"zcat {cluster.home}/bundle | strings; cat {agent.log} {agent.state_dir}/identity/spent")
     assert "controlPlane" in kept and token not in kept and "PRIVATE KEY" not in kept
 
@@ -44,7 +45,7 @@ def test_an_answer_that_is_lost_does_not_cost_the_token(cluster):
     cluster.plane.start().after["EnrollNode"] = crash
     cluster.token_file.rename(cluster.home / "later")
     agent = cluster.node().start()
-    assert "is UNENROLLED. To mend: put a new enrolment token in" in cluster.await_words("there is no file")
+    assert "is UNENROLLED: there is no file" in cluster.await_words("put an enrolment token in it")
     (cluster.home / "later").rename(cluster.token_file)
     wait_for(lambda: agent.process.poll())
     agent.start()
@@ -56,7 +57,7 @@ def test_a_used_token_is_refused_and_a_new_one_needs_no_restart(cluster, busybox
     used = cluster.token_file.read_text().strip()
     cluster.plane.start().tokens[used] = b"another node's CSR"
     agent = cluster.node().start()
-    assert used not in cluster.await_words("is unknown or used") + agent.log.read_text()
+    assert used not in cluster.await_words("is unknown or used; put a new token in") + agent.log.read_text()
     assert cluster.link()["identity"]["state"] == "UNENROLLED" and cluster.plane.reports == []
     assert refusal(cluster.lifecycle.get, "a").startswith("UNAVAILABLE")
     assert agent.output(busybox, "echo local") == "local\n"
@@ -81,7 +82,7 @@ def test_no_token_goes_to_a_server_that_is_not_the_control_plane(cluster, uris, 
     plane.server_pair = Issuer().pair(CONTROLD) if uris is None else plane.issuer.pair(*uris)
     plane.start()
     cluster.node().start()
-    cluster.await_words(words)
+    assert "token" not in cluster.await_words(words)
     assert not any(plane.calls.values())
 
 
@@ -95,11 +96,37 @@ def test_an_enrolled_node_checks_the_server_too(cluster):
     assert not any(plane.calls.values())
 
 
-def test_a_certificate_for_another_node_is_not_kept(cluster):
-    cluster.plane.start().node_name = f"spiffe://{CLUSTER}/node/n2"
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"node_name": f"spiffe://{CLUSTER}/node/n2"}, f"not for {NODE}"),
+        ({"issuer": Issuer()}, "from the authority in"),
+    ],
+    ids=["for another node", "from another authority"],
+)
+def test_a_certificate_that_would_not_do_is_not_kept(cluster, change, words):
+    vars(cluster.plane.start()).update(change)
     agent = cluster.node().start()
-    cluster.await_words(f"not for {NODE}")
+    cluster.await_words(words)
     assert not (agent.state_dir / "identity/node.pem").exists()
+
+
+def test_a_node_follows_a_change_of_authority_with_a_new_token(cluster):
+    plane, _, lifecycle = cluster.join()
+    plane.stop()
+    plane.issuer = Issuer()
+    plane.server_pair, plane.client_roots = plane.issuer.pair(CONTROLD), plane.issuer.pem
+    plane.start()
+    (cluster.home / "ca.pem").write_bytes(plane.issuer.pem)
+    cluster.token_file.write_text(plane.new_token())
+    plane.next()
+    lifecycle.create("a")
+
+
+def test_enrolling_at_a_port_that_needs_a_certificate_is_explained(cluster):
+    cluster.plane.start()
+    cluster.node(identity=f'token_file = "{cluster.token_file}"').start()
+    cluster.await_words("set control_plane.enrollment_endpoint")
 
 
 def test_only_the_control_plane_calls_the_lifecycle(cluster):
@@ -149,7 +176,7 @@ def test_an_expired_node_and_a_revoked_one_say_so_and_take_a_new_token(cluster):
     )
     plane, _, _ = cluster.join()
     cluster.await_words("cannot get a certificate: renewing it: it answered Internal: no signer")
-    assert "To mend: put a new enrolment token" in cluster.await_words("has EXPIRED, at")
+    assert "has EXPIRED, at" in cluster.await_words("has been used; put a new one there")
     plane.lifetime = DAY
     cluster.token_file.write_text(plane.new_token())
     wait_for(lambda: len(plane.serials) == 2)

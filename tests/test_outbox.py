@@ -47,7 +47,7 @@ def test_an_outage_with_a_crash_and_a_ruined_database_in_it(cluster):
     assert "control_plane.max_unreported" in refusal(lifecycle.create, "e")
     time.sleep(6)
     assert (
-        "16 reports waiting" in agent.cli("status").stdout
+        "16 waiting to be sent" in agent.cli("status").stdout
         and agent.metrics()["holdfast_unsent_reports"] == 16
     )
     plane.start()
@@ -154,7 +154,7 @@ def test_a_report_that_is_rejected_for_good_blocks_no_other(cluster):
     plane.start()
     wait_for(lambda: cluster.link()["unsentReports"] == 0)
     assert [plane.states(name) for name in "abc"] == [[], [STARTING, STOPPED], WHOLE]
-    assert "4 reports rejected for good" in agent.cli("status").stdout
+    assert "4 rejected for good" in agent.cli("status").stdout
     assert agent.metrics()["holdfast_rejected_reports_total"] == 4
     assert (
         "giving up a report of allocation a" in agent.log.read_text() and "\x1b" not in agent.log.read_text()

@@ -13,9 +13,11 @@ from support.system import sh
 from vm import REPO, Vm
 
 # It asks for an allowed name and a denied one for ever, and at SIGTERM for more memory than it may have.
+# It pauses with `read`, because gVisor prolongs a `sleep` when the clock is set back.
 WORKLOAD = """
 trap 'dd if=/dev/zero of=/dev/null bs=400M count=1; exit' TERM
-while :; do wget -qO- api.test/allowed; wget -qO- 198.51.100.10/denied 2>/dev/null; sleep 3; done
+mkfifo /pause
+while :; do wget -qO- api.test/allowed; wget -qO- 198.51.100.10/denied 2>/dev/null; read -t 3 <>/pause; done
 """
 # A test host in the guest: it serves both paths to whoever reaches it, and logs each request.
 OUTSIDE = """
@@ -140,7 +142,7 @@ def test_an_agent_that_is_killed_or_hangs_is_replaced(vm, signal, result):
 
 
 def test_a_stepped_clock(vm):
-    """Field case 33. The step forward comes last, or the workload's sleep would last for two days."""
+    """Field case 33."""
     for step, words in [("-49 hours", "back by 2days 1h"), ("+49 hours", "forward by 2days 1h")]:
         output(vm, f"holdfast run {BUSYBOX} true; date -s '{step}'; sleep 7")
         status = document(vm, "status")

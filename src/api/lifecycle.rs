@@ -12,7 +12,7 @@ use crate::{
     host::clock,
     input::{
         quantity::GIB,
-        text::{printable, quoted},
+        text::{printable, quoted, without_quotations},
     },
     sandbox::{
         Claim, Ending, Environment, Order, Sandbox,
@@ -98,7 +98,10 @@ impl NodeLifecycle for Api {
         let claim = Arc::new(Claim { id: allocation_id.clone(), fingerprint, secrets_digest, lease });
         let sandbox = match self.node.sandboxes.repeated(&claim)? {
             Some(sandbox) => sandbox,
-            None => self.allocate(claim, config).await?,
+            None => self.allocate(claim, config).await.inspect_err(|refusal| {
+                let (allocation, cause) = (&allocation_id, without_quotations(refusal.message()));
+                tracing::warn!(allocation, "allocation {allocation} is refused: {cause}")
+            })?,
         };
         let record = sandbox.started().await;
         let verified = allocation::verification(&record).ok_or_else(|| {

@@ -75,6 +75,8 @@ impl Api {
             let api = self.clone();
             only(NodeSandboxServer::<Self>::NAME, any(move |request| api.for_the_gateway(request)))
         } else {
+            let name = quoted(peer.name.as_deref().unwrap_or("a certificate without one URI"));
+            tracing::warn!("{name} has connected to control_plane.listen, and may call nothing there");
             Router::new()
         };
         let refusal =

@@ -105,7 +105,14 @@ impl Listener {
             stream.set_nodelay(true).ok();
             let handshake = timeout(HANDSHAKE_TIME, TlsAcceptor::from(Arc::new(tls)).accept(stream));
             tokio::spawn(async move {
-                let (_place, stream) = (place, handshake.await.ok()?.ok()?);
+                let (_place, stream) = (
+                    place,
+                    handshake
+                        .await
+                        .ok()?
+                        .inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}"))
+                        .ok()?,
+                );
                 let peer = Holder::of(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
                 timeout(peer.time_left(), connection::attend_remote(stream, routes(&peer))).await.ok()
             });

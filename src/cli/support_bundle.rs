@@ -16,7 +16,7 @@ use flate2::{Compression, write::GzEncoder};
 use super::{check, client::Client, images, ps, status, terminal};
 use crate::{
     config::Config,
-    host::{clock, files, mount, tool},
+    host::{clock, files, layout, mount, tool},
     input::text::without_quotations,
     node,
 };
@@ -59,6 +59,15 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 
     let mut parts = vec![("README", Ok(CONTENTS.to_owned()))];
     parts.extend(from_the_agent().await);
+    let is_answering = parts.iter().any(|(name, part)| *name == "status.json" && part.is_ok());
+    if is_answering
+        && Config::load(arguments.config.as_deref())
+            .is_ok_and(|config| !layout::is_claimed(&config.state_dir))
+    {
+        terminal::complain(
+            "the agent runs with other settings, so parts of this are not about it; name its file with --config",
+        );
+    }
     parts.extend(from_the_host(arguments.config.as_deref()));
     pack(file, &name, parts)
         .inspect_err(|_| drop(files::remove(&path)))

@@ -309,6 +309,14 @@ pub mod tests {
                 "endpoint = 'x'",
                 "c.toml:1: unknown key \"endpoint\"; did you mean \"control_plane.endpoint\"?",
             ),
+            (
+                "[control_plane]\ntoken = 'x'",
+                "c.toml:2: unknown key \"control_plane.token\"; did you mean \"control_plane.token_file",
+            ),
+            (
+                "[control_plane]\nlisten = '0.0.0.0:1'",
+                "c.toml:2: control_plane.listen: this needs a control_plane.endpoint",
+            ),
             ("state_dir = 'here'", "c.toml:1: state_dir: \"here\" must be an absolute path"),
             (
                 "[network]\nsandbox_cidr = '198.18.0.0/16'",

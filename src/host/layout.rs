@@ -34,6 +34,11 @@ pub fn identity_dir(state_dir: &Path) -> PathBuf {
     state_dir.join("identity")
 }
 
+/// Whether an agent is using it now.
+pub fn is_claimed(state_dir: &Path) -> bool {
+    File::open(state_dir).is_ok_and(|dir| dir.try_lock().is_err())
+}
+
 /// Whether `dir` is that of a probe that was killed.
 pub fn is_abandoned_probe(dir: &Path) -> bool {
     let id = dir.file_name().and_then(|name| name.to_str()?.strip_prefix(PROBE_PREFIX));

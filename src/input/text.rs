@@ -45,7 +45,9 @@ pub fn suggest(word: &str, known: &[&str]) -> String {
     // A right key in the wrong table is as likely as a misspelt one.
     let likeness = |name: &str| {
         let whole = strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase());
-        whole.max(0.95 * strsim::normalized_damerau_levenshtein(&last(&word), &last(name)))
+        let is_its_start = last(name).split('_').next() == Some(&last(&word));
+        let part = strsim::normalized_damerau_levenshtein(&last(&word), &last(name));
+        whole.max(0.95 * part).max(if is_its_start { 0.85 } else { 0.0 })
     };
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         Some(name) if likeness(name) >= 0.5 || known.len() > 8 => format!("did you mean \"{name}\"?"),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    control_plane::{Link, identity::Standing},
+    control_plane::{Link, target},
     warnings::warnings,
 };
 use crate::{
@@ -95,6 +95,8 @@ pub struct ControlPlane {
     pub error: Option<String>,
     /// Absent over plain text.
     pub identity: Option<Identity>,
+    /// Absent if the node takes no calls.
+    pub node_target: Option<String>,
     /// Of allocations.
     pub unsent_reports: usize,
     /// Since the agent started.
@@ -109,18 +111,13 @@ pub struct Identity {
     pub spiffe_id: Option<String>,
     pub expires_at: Option<String>,
     pub seconds_left: Option<u64>,
-    pub mend: Option<String>,
+    /// Why it is not VALID, and what to do.
+    pub problem: Option<String>,
 }
 
-fn control_plane(link: &Link, records: &[Arc<Record>]) -> ControlPlane {
+fn control_plane(node: &Node, link: &Link, records: &[Arc<Record>]) -> ControlPlane {
     let identity = link.identity.as_ref().map(|identity| {
-        let (standing, holder, settings) =
-            (identity.standing(), identity.holder(), &identity.source.settings);
-        let mend = match (&settings.token_file, &settings.cert_file) {
-            _ if standing == Standing::Valid => None,
-            (Some(file), _) => Some(format!("put a new enrolment token in {}", file.display())),
-            (_, file) => file.as_ref().map(|file| format!("put a new certificate in {}", file.display())),
-        };
+        let (standing, holder) = (identity.standing(), identity.holder());
         Identity {
             state: <&str>::from(standing).into(),
             spiffe_id: holder.as_ref().and_then(|holder| holder.name.clone()).or(identity.source.name()),
@@ -128,7 +125,7 @@ fn control_plane(link: &Link, records: &[Arc<Record>]) -> ControlPlane {
                 .as_ref()
                 .map(|holder| humantime::format_rfc3339_seconds(holder.expires).to_string()),
             seconds_left: holder.map(|holder| holder.time_left().as_secs()),
-            mend: mend.map(|mend| format!("{mend}; no restart is needed")),
+            problem: identity.problem(),
         }
     });
     let error = link.reporting.cause();
@@ -138,6 +135,7 @@ fn control_plane(link: &Link, records: &[Arc<Record>]) -> ControlPlane {
         last_report_age_seconds: link.last_success().map(|at| at.elapsed().as_secs()),
         error,
         identity,
+        node_target: target(&node.config),
         unsent_reports: records.iter().map(|record| record.unsent().len()).sum(),
         rejected_reports: link.rejected.load(Ordering::Relaxed),
     }
@@ -213,7 +211,7 @@ impl Status {
                 slots: room.slots,
             },
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
-            control_plane: link.map(|link| control_plane(link, &records)),
+            control_plane: link.map(|link| control_plane(node, link, &records)),
             warnings: [
                 warnings(node, &budget, &room, &records),
                 link.map(Link::warnings).unwrap_or_default(),

@@ -129,6 +129,13 @@ impl Record {
         self.allocation.as_ref().map_or(&self.id, |allocation| &allocation.id)
     }
 
+    /// For the log.
+    pub fn title(&self) -> String {
+        let allocation =
+            self.allocation.as_ref().map(|allocation| format!(" (allocation {})", allocation.id));
+        format!("sandbox {}{}", self.id, allocation.unwrap_or_default())
+    }
+
     pub fn unsent(&self) -> &[Notice] {
         self.allocation.as_ref().map_or(&[], |allocation| &allocation.outbox.unsent)
     }

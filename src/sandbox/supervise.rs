@@ -272,7 +272,7 @@ impl Sandbox {
         }
         if let Some(environment) = &record.environment {
             let (sandbox, image) = (&record.id, printable(&environment.reference));
-            tracing::info!(sandbox, image, "sandbox {sandbox} is running {image}");
+            tracing::info!(sandbox, image, "{} is running {image}", record.title());
         }
         watched.set_nonblocking(true)?;
         let (mut watched, mut pokes) = (tokio::net::UnixStream::from_std(watched)?, [0; 256]);
@@ -330,7 +330,8 @@ impl Sandbox {
                 sandbox = id,
                 exit_code = ending.exit_code,
                 diagnostic,
-                "sandbox {id} has ended: {how}"
+                "{} has ended: {how}",
+                self.record().title()
             );
             manager.tally.endings.get_or_create(&[("diagnostic", diagnostic.unwrap_or("NONE"))]).inc();
         }

@@ -75,12 +75,13 @@ impl Screen {
     fn headline(&mut self, status: &Status, live: bool) {
         let missing =
             status.capabilities.iter().filter(|one| one.required && one.state != "AVAILABLE").count();
+        let state = if status.draining { "draining" } else { "ready" };
         let (code, verdict) = match missing {
             _ if !status.ready => (YELLOW, "warming up: it is still testing this machine".into()),
             0 if status.draining => (YELLOW, "draining, with every required capability proven".into()),
             0 => (GREEN, "ready, with every required capability proven".into()),
-            1 => (RED, "ready, but 1 required capability is missing".into()),
-            _ => (RED, format!("ready, but {missing} required capabilities are missing")),
+            1 => (RED, format!("{state}, but 1 required capability is missing")),
+            _ => (RED, format!("{state}, but {missing} required capabilities are missing")),
         };
         let uptime = if live { format!(", up {}", age(status.uptime_seconds)) } else { String::new() };
         let node = self.paint(BOLD, &printable(&status.node_id));
@@ -198,9 +199,11 @@ impl Screen {
                 "Control plane",
                 &status.control_plane.as_ref().map_or_else(|| "none; this node is stand-alone".into(), link),
             );
-            if let Some(own) = status.control_plane.as_ref().and_then(|link| link.identity.as_ref()) {
-                let code = if own.mend.is_some() { RED } else { BOLD };
+            if let Some(link @ ControlPlane { identity: Some(own), .. }) = &status.control_plane {
+                let code = if own.state == "VALID" { BOLD } else { RED };
                 self.paragraph(&format!("{:LABEL_WIDTH$}", "Identity"), code, &identity(own));
+                let none = "none: it takes no allocations until control_plane.listen is set";
+                self.field("Listener", link.node_target.as_deref().unwrap_or(none));
             }
         }
         status
@@ -215,20 +218,18 @@ fn link(link: &ControlPlane) -> String {
         || "no report delivered yet".into(),
         |seconds| format!("last report {} ago", age(seconds)),
     );
+    let counts = [
+        (link.unsent_reports as u64, "waiting to be sent"),
+        (link.rejected_reports, "rejected for good; see the log"),
+    ];
     let counts =
-        [(link.unsent_reports as u64, "waiting"), (link.rejected_reports, "rejected for good; see the log")];
-    let counts = counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!(", {count} reports {what}"));
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}"));
     let last = last + &counts.collect::<String>();
-    match &link.error {
-        Some(error) => format!(
-            "{} is DOWN ({last}): {error}. Local work goes on; check the endpoint and the certificates",
-            link.endpoint
-        ),
-        None => format!("{}, {last}", link.endpoint),
-    }
+    let Some(error) = &link.error else { return format!("{}, {last}", link.endpoint) };
+    let is_explained =
+        error.starts_with("it answered") || link.identity.as_ref().is_some_and(|own| own.state != "VALID");
+    let advice = if is_explained { "" } else { "; check the endpoint and the certificates" };
+    format!("{} is DOWN ({last}): {error}. Local work goes on{advice}", link.endpoint)
 }
 
 fn identity(own: &Identity) -> String {
@@ -237,12 +238,12 @@ fn identity(own: &Identity) -> String {
     let state = match own.state.as_str() {
         "VALID" => format!("is valid until {end}"),
         "EXPIRED" => format!("has EXPIRED, at {end}"),
-        "REVOKED" => "is REVOKED: the control plane refuses it".into(),
+        "REVOKED" => "is REVOKED by the control plane".into(),
         other => format!("is {other}"),
     };
     format!(
         "{name} {state}{}",
-        own.mend.as_ref().map(|mend| format!(". To mend: {mend}")).unwrap_or_default()
+        own.problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default()
     )
 }
 

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, SanType};
 use rustls::pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer, pem::PemObject};
 use sha2::{Digest, Sha256};
@@ -20,6 +20,7 @@ use super::{
     line::{Failure, Line},
 };
 use crate::{
+    config::ControlPlane,
     host::{blocking, files},
     wire::pb::node::{
         EnrollNodeRequest, RenewNodeCertificateRequest, node_enrollment_client::NodeEnrollmentClient,
@@ -53,27 +54,39 @@ pub async fn run(link: Arc<Link>, identity: Arc<Identity>) {
 }
 
 async fn tend(link: &Link, identity: &Arc<Identity>, rest_until: &mut Instant) -> Result<()> {
-    let (Some(token_file), standing) = (identity.source.settings.token_file.clone(), identity.standing())
-    else {
-        return Ok(());
-    };
+    let Some(token_file) = identity.source.settings.token_file.clone() else { return Ok(()) };
+    let (is_valid, reader) = (identity.standing() == Standing::Valid, identity.clone());
+    let mut enrolled = Ok(());
+    // A certificate can look valid and be of no use, as after a change of the cluster's authority.
+    if !is_valid || link.reporting.cause().is_some() {
+        match blocking(move || unspent_token(&reader.source, &token_file)).await {
+            Ok(token) => enrolled = enrol(link, identity, token).await.context("enrolling"),
+            Err(missing) if !is_valid => return Err(missing),
+            Err(_) => {}
+        }
+    }
     let time_left = || identity.holder().map(|holder| holder.time_left()).unwrap_or_default();
-    let reader = identity.clone();
-    if standing != Standing::Valid {
-        let token = blocking(move || unspent_token(&reader.source, &token_file)).await?;
-        enrol(link, identity, token).await.context("enrolling")?;
-        tracing::info!("enrolled as {}", identity.source.name().unwrap_or_default());
-    } else if time_left() <= RENEWAL_WINDOW && Instant::now() >= *rest_until {
+    if is_valid && time_left() <= RENEWAL_WINDOW && Instant::now() >= *rest_until {
         renew(link, identity).await.context("renewing it")?;
-        tracing::info!("renewed the node's certificate");
         // One that is short-lived is due from its first moment.
         *rest_until =
             Instant::now() + if time_left() <= RENEWAL_WINDOW { time_left() / 2 } else { Duration::ZERO };
-    } else {
-        return Ok(());
     }
-    link.report_now.notify_one();
-    Ok(())
+    enrolled
+}
+
+/// With what to do about it. The answer may quote the token, and this goes to the log.
+fn refusal(failure: &Failure, token: &str, settings: &ControlPlane) -> anyhow::Error {
+    let cause = failure.to_string().replace(token, "…");
+    let may_be_the_wrong_port =
+        failure.code() == Some(Code::Unimplemented) || matches!(failure, Failure::CutOff(_));
+    match &settings.token_file {
+        Some(file) if failure.refuses_the_node() => anyhow!("{cause}; put a new token in {}", file.display()),
+        _ if may_be_the_wrong_port && settings.enrollment_endpoint.is_none() => anyhow!(
+            "{cause}; if this port needs a client certificate, set control_plane.enrollment_endpoint to one that does not"
+        ),
+        _ => anyhow!(cause),
+    }
 }
 
 fn digest(token: &str) -> String {
@@ -130,6 +143,7 @@ impl Request {
         let chain = CertificateDer::pem_slice_iter(issued).map_while(Result::ok).collect();
         let key = PrivateKeyDer::Pkcs8(self.key.serialize_der().into());
         let certificate = identity.source.certify(chain, key).context("the control plane's answer")?;
+        certificate.check_issuer(&identity.material().roots).context("the control plane's answer")?;
         ensure!(
             !certificate.holder.time_left().is_zero(),
             "the new certificate has expired by this node's clock"
@@ -152,14 +166,15 @@ async fn enrol(link: &Link, identity: &Arc<Identity>, token: String) -> Result<(
     let mut line = enrolment_line(link, &identity).anonymous();
     let answer =
         line.call(|channel| async { Ok(NodeEnrollmentClient::new(channel).enroll_node(asked).await?) }).await;
-    // The answer goes to the log and to `status`, and may quote the token.
-    let answer = answer.map_err(|failure| anyhow::anyhow!(failure.to_string().replace(&token, "…")))?;
+    let answer = answer.map_err(|failure| refusal(&failure, &token, &identity.source.settings))?;
     blocking(move || {
         request.complete(&identity, &answer.certificate_pem)?;
+        tracing::info!("enrolled as {}", identity.source.name().unwrap_or_default());
         files::replace_durably(&identity.source.dir.join(SPENT), digest(&token))?;
         files::remove(&identity.source.dir.join(REQUEST))
     })
     .await
+    .map(|()| link.report_now.notify_one())
 }
 
 async fn renew(link: &Link, identity: &Arc<Identity>) -> Result<()> {
@@ -180,5 +195,7 @@ async fn renew(link: &Link, identity: &Arc<Identity>) -> Result<()> {
         answer => answer,
     };
     let (identity, issued) = (identity.clone(), answer?.certificate_pem);
-    blocking(move || request.complete(&identity, &issued)).await
+    blocking(move || request.complete(&identity, &issued)).await?;
+    tracing::info!("renewed the node's certificate");
+    Ok(())
 }

@@ -24,6 +24,10 @@ const RETRY_GAP: Duration = Duration::from_secs(1);
 pub async fn run(link: Arc<Link>, node: Arc<Node>) {
     let (instance, mut line, mut interval) = (hex::encode(facts::random::<16>()), link.line(), INTERVAL);
     let (mut capabilities, mut sandboxes) = (node.book.changes(), node.sandboxes.changed.subscribe());
+    if link.identity.as_ref().is_some_and(|identity| identity.holder().is_none()) {
+        // An enrolment that goes well is over before there is anything to complain of.
+        tokio::time::timeout(RETRY_GAP, link.report_now.notified()).await.ok();
+    }
     for sequence in 1.. {
         let (began, reporter, instance) = (Instant::now(), node.clone(), instance.clone());
         capabilities.mark_unchanged();
@@ -43,7 +47,7 @@ pub async fn run(link: Arc<Link>, node: Arc<Node>) {
         }
         let failure = answer.err();
         if let Some(identity) =
-            link.identity.as_ref().filter(|_| !matches!(failure, Some(Failure::Unanswered(_))))
+            link.identity.as_ref().filter(|_| failure.as_ref().is_none_or(|one| one.code().is_some()))
         {
             identity.note_refusal(failure.as_ref().is_some_and(Failure::refuses_the_node));
         }

@@ -6,13 +6,14 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    time::SystemTime,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustls::{
     ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, PrivateKeyDer},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime},
+    server::WebPkiClientVerifier,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
@@ -30,6 +31,24 @@ use crate::{
 pub struct Certificate {
     pub key: Arc<CertifiedKey>,
     pub holder: Holder,
+}
+
+impl Certificate {
+    /// At a time when it is valid, so that this does not depend on the node's clock.
+    pub(super) fn check_issuer(&self, roots: &Arc<RootCertStore>) -> Result<()> {
+        let at =
+            SystemTime::now().max(self.holder.begins).min(self.holder.expires).duration_since(UNIX_EPOCH)?;
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots.clone(), crypto::provider().into()).build()?;
+        let (own, intermediates) = self.key.cert.split_first().context("there is no certificate")?;
+        verifier.verify_client_cert(own, intermediates, UnixTime::since_unix_epoch(at)).map(drop).map_err(
+            |cause| {
+                anyhow!(
+                    "it is not a client's certificate from the authority in control_plane.ca_file ({cause})"
+                )
+            },
+        )
+    }
 }
 
 pub struct Material {
@@ -61,8 +80,8 @@ pub struct Source {
 
 pub struct Identity {
     pub source: Source,
-    pub reading: Complaint,
-    pub obtaining: Complaint,
+    pub(super) reading: Complaint,
+    pub(super) obtaining: Complaint,
     material: Mutex<Arc<Material>>,
     is_refused: AtomicBool,
 }
@@ -96,18 +115,21 @@ impl Source {
         let holder = Holder::of(chain.first().context("there is no certificate")?)?;
         self.name().map(|name| holder.must_be(&name)).transpose()?;
         let key = CertifiedKey::from_der(chain, key, &crypto::provider())
-            .context("the certificate and the key do not work together")?;
+            .map_err(|_| anyhow!("the certificate is not for that key, or the key is of an unknown kind"))?;
         Ok(Certificate { key: Arc::new(key), holder })
     }
 
-    /// Also returns why an enrolled node's own file is of no use, which a new token mends.
+    /// Also returns what is wrong with the certificate, if that is no reason to stop the agent.
     fn read(&self) -> Result<(Material, Option<anyhow::Error>)> {
         let (stamps, [ca, certificate, key]) = (self.stamps(), self.files());
         let roots = pem::authorities(&ca).context("control_plane.ca_file")?;
         let (certificate, complaint) = if self.settings.token_file.is_none() {
             let chain = pem::certificates(&certificate).context("control_plane.cert_file")?;
             let key = pem::key(&key).context("control_plane.key_file")?;
-            (Some(self.certify(chain, key).context("control_plane.cert_file")?), None)
+            let certificate = self.certify(chain, key).context("control_plane.cert_file")?;
+            // The control plane may trust an authority for its nodes that they do not know.
+            let doubt = self.name().and_then(|_| certificate.check_issuer(&roots).err());
+            (Some(certificate), doubt)
         } else {
             let read = |file: &Path| self.certify(pem::certificates(file)?, pem::key(file)?);
             match key.exists().then(|| read(&key).with_context(|| key.display().to_string())).transpose() {
@@ -169,6 +191,15 @@ impl Identity {
             Some(_) if self.is_refused.load(Ordering::SeqCst) => Standing::Revoked,
             Some(_) => Standing::Valid,
         }
+    }
+
+    /// What stands in the way of a valid certificate, and what to do about it.
+    pub fn problem(&self) -> Option<String> {
+        let given = self.source.settings.cert_file.as_ref();
+        let replace = given.map(|file| format!("put a new certificate in {}", file.display()));
+        let causes: Vec<_> =
+            [self.reading.cause(), self.obtaining.cause(), replace].into_iter().flatten().collect();
+        (self.standing() != Standing::Valid && !causes.is_empty()).then(|| causes.join("; "))
     }
 
     /// With no `cluster`, the server is known by its DNS name or address alone.

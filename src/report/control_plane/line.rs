@@ -29,6 +29,9 @@ const PATIENCE: Duration = Duration::from_secs(4);
 pub enum Failure {
     #[error("{0:#}")]
     Unanswered(#[from] anyhow::Error),
+    /// As when the server does not take the node's certificate, which TLS 1.3 tells after the handshake.
+    #[error("the connection failed: {0}")]
+    CutOff(String),
     #[error("it answered {:?}: {}", .0.code(), .0.message())]
     Answered(Status),
 }
@@ -47,7 +50,14 @@ impl From<Status> for Failure {
     /// tonic reports a failure of the connection as a status too, but with a source.
     fn from(status: Status) -> Self {
         match std::error::Error::source(&status) {
-            Some(_) => anyhow!("the connection failed: {}", anyhow!(status).root_cause()).into(),
+            Some(_) => {
+                let cause = anyhow!(status).root_cause().to_string();
+                Self::CutOff(if cause.contains("close_notify") {
+                    "the server closed it".into()
+                } else {
+                    cause
+                })
+            }
             None => Self::Answered(status),
         }
     }
@@ -168,6 +178,7 @@ fn explain(error: std::io::Error) -> anyhow::Error {
         )) => {
             anyhow!("the server's certificate is not from the authority in control_plane.ca_file")
         }
+        Some(rustls::Error::InvalidMessage(_)) => anyhow!("the server does not speak TLS"),
         _ => error.into(),
     }
 }

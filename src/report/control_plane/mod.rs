@@ -19,13 +19,13 @@ use std::{
 
 use anyhow::Result;
 use grants::Grants;
-use identity::Identity;
+use identity::{Identity, Standing};
 use line::Line;
 use tokio::sync::{Notify, watch};
 
 use crate::{
     config::{Config, Endpoint},
-    host::{lock, tool::one_line},
+    host::{facts, lock, tool::one_line},
     node::Node,
 };
 
@@ -58,6 +58,11 @@ impl Complaint {
             None => tracing::info!("the node can {} again", self.task),
         }
     }
+}
+
+/// Where the control plane is told to call the node.
+pub fn target(config: &Config) -> Option<String> {
+    config.control_plane.advertise.clone().or(config.control_plane.listen.map(facts::reachable_at))
 }
 
 pub struct Link {
@@ -104,9 +109,10 @@ impl Link {
         *self.accepted.borrow()
     }
 
-    /// What is failing besides the summaries. While those fail too, the same cause is not repeated.
+    /// What is failing, and is not told by the summaries' error or the identity's problem.
     pub fn warnings(&self) -> Vec<String> {
-        let of_identity = self.identity.iter().flat_map(|identity| [&identity.reading, &identity.obtaining]);
+        let valid = self.identity.iter().filter(|identity| identity.standing() == Standing::Valid);
+        let of_identity = valid.flat_map(|identity| [&identity.reading, &identity.obtaining]);
         let others =
             [&self.delivering, &self.watching].into_iter().filter(|_| self.reporting.cause().is_none());
         of_identity.chain(others).filter_map(Complaint::warning).collect()

@@ -16,7 +16,7 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
-use x509_parser::extensions::GeneralName;
+use x509_parser::{extensions::GeneralName, time::ASN1Time};
 
 use crate::input::text::quoted;
 
@@ -36,6 +36,7 @@ pub fn gateway(cluster: &str) -> String {
 pub struct Holder {
     /// Absent unless the certificate has exactly one URI.
     pub name: Option<String>,
+    pub begins: SystemTime,
     pub expires: SystemTime,
 }
 
@@ -50,10 +51,11 @@ impl Holder {
                 GeneralName::URI(uri) => Some(uri.to_string()),
                 _ => None,
             });
-        let seconds = parsed.validity().not_after.timestamp().try_into().unwrap_or(0);
+        let time = |at: ASN1Time| UNIX_EPOCH + Duration::from_secs(at.timestamp().try_into().unwrap_or(0));
         Ok(Self {
             name: uris.next().filter(|_| uris.next().is_none()),
-            expires: UNIX_EPOCH + Duration::from_secs(seconds),
+            begins: time(parsed.validity().not_before),
+            expires: time(parsed.validity().not_after),
         })
     }
 

@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use crate::{
     capability::admission::{Resources, Room},
-    config::ControlPlane,
     host::{disk, facts},
     node::Node,
     sandbox::{Budget, Phase, Record},
@@ -30,10 +29,9 @@ fn quantity(resources: Resources) -> ResourceQuantity {
 }
 
 pub fn report(node: &Node, instance: String, sequence: i64) -> Result<pb::ReportNodeRequest> {
-    let ControlPlane { listen, advertise, .. } = &node.config.control_plane;
     Ok(pb::ReportNodeRequest {
         node_id: node.config.node_id.clone(),
-        node_target: advertise.clone().or(listen.map(facts::reachable_at)).unwrap_or_default(),
+        node_target: super::target(&node.config).unwrap_or_default(),
         summary: Some(summary(node, instance, sequence)?),
     })
 }
