@@ -81,7 +81,7 @@ class TestWithCgroupV2:
             f"{LIFECYCLE}/CreateAllocation",
             creation("leased", "sleep 600", ttl=45, node_id="vm", image=BUSYBOX),
         )
-        output(node, "timeout 40 sh -c 'until holdfast ps | grep ACTIVE; do sleep 1; done'")
+        output(node, "timeout 40 sh -c 'until holdfast ps | grep ACTIVE.*leased; do sleep 1; done'")
         output(node, "date -s '+1 hour'; sleep 2; holdfast ps | grep leased; date -s '-2 hours'")
         output(node, "for _ in $(seq 90); do holdfast ps | grep -q leased || break; sleep 1; done")
         took, ended = (

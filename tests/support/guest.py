@@ -20,5 +20,5 @@ def call(vm, path, request):
     client.send_headers(1, [*headers.items(), ("content-type", "application/grpc"), ("te", "trailers")])
     client.send_data(1, len(body).to_bytes(5, "big") + body, end_stream=True)
     (vm.share / "call").write_bytes(client.data_to_send())
-    send = '$s = IO::Socket::UNIX->new("/run/holdfast/agent.sock") or die; print $s <>; sleep 30'
+    send = '$s = IO::Socket::UNIX->new("/run/holdfast/agent.sock") or die; $s->print(<>); sleep 30'
     vm.start(f"perl -MIO::Socket::UNIX -e '{send}' /share/call")
