@@ -47,6 +47,8 @@ pub struct Supervisor {
     /// What the running egressd was last told; `None` if it may know nothing. Held across each
     /// exchange, so that a restart misses no sandbox.
     told: Mutex<Option<Settings>>,
+    /// Held while one is being replaced, so that its successor is not taken for one that hangs.
+    replacing: Mutex<()>,
     /// When [`Self::keep_alive`] last asked, and with what result.
     last_seen: Mutex<Option<(Instant, Result<(), String>)>>,
     outdated: Mutex<Option<i32>>,
@@ -65,6 +67,7 @@ impl Supervisor {
             config,
             cgroup,
             told: Mutex::new(None),
+            replacing: Mutex::default(),
             last_seen: Mutex::default(),
             outdated: Mutex::default(),
         }
@@ -94,6 +97,7 @@ impl Supervisor {
         let wanted = Standing { gateway: Some(wiring.gateway.id()?), uid: self.config.egressd_uid };
         let answer = self.call(&Request::Ping, &[]);
         let fresh = answer.as_ref().ok() != Some(&wanted);
+        let _replacing = fresh.then(|| lock(&self.replacing));
         if fresh {
             if told.take().is_some() {
                 tracing::warn!("egressd stopped answering; starting another");
@@ -148,9 +152,9 @@ impl Supervisor {
         if self.call(&Request::Ping, &[]).is_ok_and(|standing| standing.gateway.is_some()) {
             return Ok(());
         }
-        // One that hangs is not waited for a second time.
+        // One that hangs is not waited for a second time, here or by another caller.
         if asked.elapsed() >= PATIENCE
-            && let Ok(_nobody_is_replacing_it) = self.told.try_lock()
+            && let Ok(_nobody_is_replacing_it) = self.replacing.try_lock()
         {
             self.stop()?;
         }
