@@ -34,10 +34,11 @@ def take_everything(stalled):
         while len(held) < 9999:
             held.append(socket.create_connection((address, 80)))
     print("held", len(held))
-    threading.Thread(target=flood, daemon=True).start()
     for connection in held[stalled:]:
         with contextlib.suppress(OSError):
             connection.sendall(b"GET / HTTP/1.1\r\nA: " + b"a" * 60000)
+    # Last, or its entries would push the others out of the log.
+    threading.Thread(target=flood, daemon=True).start()
     print("at every cap")
     time.sleep(120)
 

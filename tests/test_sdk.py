@@ -128,7 +128,8 @@ def test_commands(sdk):
 
 def test_a_process_takes_input_and_signals(sdk):
     sandbox = sdk.sandbox(BUSYBOX)
-    process = sandbox.process("trap 'echo caught' USR1; echo up; read a; read a; echo got $a; cat; exit 5")
+    await_signal = "trap 'echo caught; a=1' USR1; echo up; until [ $a ]; do sleep 0.1; done"
+    process = sandbox.process(f"{await_signal}; read a; echo got $a; cat; exit 5")
     events = process.events()
     read_until(events, b"up\n")
     process.signal("SIGUSR1")
