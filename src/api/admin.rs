@@ -44,7 +44,7 @@ impl NodeAdmin for Api {
         request: Request<pb::GetNodeCapabilitySnapshotRequest>,
     ) -> Reply<pb::GetNodeCapabilitySnapshotResponse> {
         let (wanted, own) = (&request.get_ref().node_id, &self.node.config.node_id);
-        if !wanted.is_empty() && !wanted.eq_ignore_ascii_case(own) {
+        if !self.is_this_node(wanted) {
             return Err(Status::not_found(format!("there is no node {}; this one is {own}", quoted(wanted))));
         }
         let snapshot = Some(wire::capability::snapshot(&self.node.book.snapshot()));

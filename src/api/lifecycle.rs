@@ -36,7 +36,7 @@ impl Api {
     fn check_address(&self, allocation_id: &str, node_id: &str) -> Result<(), Status> {
         allocation::check_id("allocation_id", allocation_id).map_err(Status::invalid_argument)?;
         let own = &self.node.config.node_id;
-        if !node_id.is_empty() && !node_id.eq_ignore_ascii_case(own) {
+        if !self.is_this_node(node_id) {
             return Err(Status::permission_denied(format!("this node is {own}, not {}", quoted(node_id))));
         }
         Ok(())

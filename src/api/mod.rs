@@ -67,6 +67,11 @@ impl Api {
         !matches!(self.caller, Caller::Root)
     }
 
+    /// A request that names no node is for this one.
+    fn is_this_node(&self, node_id: &str) -> bool {
+        node_id.is_empty() || node_id.eq_ignore_ascii_case(&self.node.config.node_id)
+    }
+
     fn for_caller(&self, caller: Caller) -> Self {
         Self { caller, ..self.clone() }
     }

@@ -9,11 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
-use rustls::{
-    ConfigBuilder, RootCertStore, ServerConfig,
-    server::{WantsServerCert, WebPkiClientVerifier},
-    sign::SingleCertAndKey,
-};
+use rustls::{ConfigBuilder, RootCertStore, ServerConfig, server::WantsServerCert, sign::SingleCertAndKey};
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -41,10 +37,9 @@ pub struct Listener {
 }
 
 fn trusting(authorities: Arc<RootCertStore>) -> Result<ConfigBuilder<ServerConfig, WantsServerCert>> {
-    let provider = Arc::new(crypto::provider());
-    let verifier = WebPkiClientVerifier::builder_with_provider(authorities, provider.clone()).build()?;
-    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    Ok(builder.with_client_cert_verifier(verifier))
+    let builder = ServerConfig::builder_with_provider(crypto::provider().into())
+        .with_safe_default_protocol_versions()?;
+    Ok(builder.with_client_cert_verifier(crypto::client_verifier(authorities)?))
 }
 
 impl Listener {
@@ -105,14 +100,10 @@ impl Listener {
             stream.set_nodelay(true).ok();
             let handshake = timeout(HANDSHAKE_TIME, TlsAcceptor::from(Arc::new(tls)).accept(stream));
             tokio::spawn(async move {
-                let (_place, stream) = (
-                    place,
-                    handshake
-                        .await
-                        .ok()?
-                        .inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}"))
-                        .ok()?,
-                );
+                let _place = place;
+                let shaken = handshake.await.ok()?;
+                let stream =
+                    shaken.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()?;
                 let peer = Holder::of(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
                 timeout(peer.time_left(), connection::attend_remote(stream, routes(&peer))).await.ok()
             });

@@ -73,3 +73,8 @@ pub fn stamp(metadata: &fs::Metadata) -> [u64; 5] {
     let (seconds, nanos) = (metadata.ctime().cast_unsigned(), metadata.ctime_nsec().cast_unsigned());
     [metadata.dev(), metadata.ino(), metadata.size(), seconds, nanos]
 }
+
+/// `None` if there is no such file.
+pub fn stamp_at(path: &Path) -> Option<[u64; 5]> {
+    path.metadata().ok().as_ref().map(stamp)
+}

@@ -68,9 +68,7 @@ impl Allocations {
     }
 
     fn awaited(&self) -> Vec<Arc<Claim>> {
-        let mut awaited = lock(&self.awaited);
-        awaited.retain(|one| one.strong_count() > 0);
-        awaited.iter().filter_map(Weak::upgrade).map(|one| one.0.clone()).collect()
+        lock(&self.awaited).iter().filter_map(Weak::upgrade).map(|one| one.0.clone()).collect()
     }
 }
 

@@ -47,10 +47,6 @@ pub struct Store {
     fault: Mutex<Option<Fault>>,
 }
 
-fn stamp(path: &Path) -> Option<[u64; 5]> {
-    path.metadata().ok().as_ref().map(files::stamp)
-}
-
 fn home(path: &Path) -> Option<(u64, u64)> {
     path.parent()?.metadata().ok().map(|found| (found.dev(), found.ino()))
 }
@@ -92,7 +88,7 @@ impl Store {
                 "put state_dir back, or restart the agent to use what is there now"
             ));
         }
-        let (now, had_failed) = (stamp(&self.path), self.fault().is_some());
+        let (now, had_failed) = (files::stamp_at(&self.path), self.fault().is_some());
         let is_same_file =
             |then: Option<[u64; 5]>| then.zip(now).is_some_and(|(then, now)| then[..2] == now[..2]);
         let (checked, is_new) = match open.take() {
@@ -126,7 +122,7 @@ impl Store {
             let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             connection.pragma_update(None, "user_version", version)?;
         }
-        *open = Some(Open { connection, stamp: stamp(&self.path) });
+        *open = Some(Open { connection, stamp: files::stamp_at(&self.path) });
         Ok(is_new || had_failed)
     }
 

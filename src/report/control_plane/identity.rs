@@ -13,7 +13,6 @@ use anyhow::{Context, Result, anyhow};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime},
-    server::WebPkiClientVerifier,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
@@ -38,8 +37,7 @@ impl Certificate {
     pub(super) fn check_issuer(&self, roots: &Arc<RootCertStore>) -> Result<()> {
         let at =
             SystemTime::now().max(self.holder.begins).min(self.holder.expires).duration_since(UNIX_EPOCH)?;
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots.clone(), crypto::provider().into()).build()?;
+        let verifier = crypto::client_verifier(roots.clone())?;
         let (own, intermediates) = self.key.cert.split_first().context("there is no certificate")?;
         verifier.verify_client_cert(own, intermediates, UnixTime::since_unix_epoch(at)).map(drop).map_err(
             |cause| {
@@ -104,7 +102,7 @@ impl Source {
     }
 
     fn stamps(&self) -> Stamps {
-        self.files().map(|file| file.metadata().ok().as_ref().map(files::stamp))
+        self.files().map(|file| files::stamp_at(&file))
     }
 
     pub fn certify(
