@@ -3,7 +3,7 @@ CARGO ?= cargo
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build deps run run-vm test lint install deb
+.PHONY: build deps run run-vm test lint install deb image
 .NOTPARALLEL:
 
 build:
@@ -41,3 +41,6 @@ install:
 
 deb: build
 	@scripts/build-deb $(BINARY) $(or $(CARGO_TARGET_DIR),target)/deb
+
+image: deps build
+	@scripts/build-image $(BINARY) $(or $(CARGO_TARGET_DIR),target)/image

@@ -16,6 +16,8 @@ mod capability;
 
 mod policy;
 
+mod profile;
+
 mod config;
 
 mod crypto;
@@ -45,6 +47,8 @@ mod wire;
 mod report;
 
 mod api;
+
+mod loader;
 
 pub mod cli;
 

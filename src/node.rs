@@ -1,18 +1,20 @@
 //! The agent's parts, put together and taken apart.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
-    capability::Snapshot,
+    capability::{Key, Snapshot},
     config::Config,
-    host::{blocking, facts, layout::Layout, process},
+    host::{blocking, facts, hardware, layout::Layout, process},
     probe::{Book, Probes},
+    profile::{Fit, Fleet},
     sandbox::{Archive, Machine, Manager},
     store::Store,
 };
@@ -25,6 +27,7 @@ pub struct Node {
     pub started: Instant,
     /// Why the monitoring port is not being served, while it is not.
     pub monitoring_trouble: Mutex<Option<String>>,
+    fleet: Option<Fleet>,
     ready_after: OnceLock<Duration>,
     probes: Probes,
     _state_lock: File,
@@ -43,12 +46,19 @@ pub fn named(config: Config) -> Config {
     if config.node_id.is_empty() { Config { node_id: facts::hostname(), ..config } } else { config }
 }
 
+fn fleet(config: &Config) -> Result<Option<Fleet>> {
+    let group = &config.capacity_group;
+    let loaded = group.file.as_ref().map(|file| Fleet::load(file, group.id.as_deref())).transpose();
+    loaded.context("capacity_group.file")
+}
+
 impl Node {
     /// Takes over what an earlier agent left, and starts the probes. Blocks, briefly.
     pub fn start(config: Config) -> Result<Arc<Self>> {
         let started = Instant::now();
         process::raise_open_file_limit();
         let config = Arc::new(named(config));
+        let fleet = fleet(&config)?;
         let (layout, state_lock) = Layout::claim(&config.state_dir)?;
         // From here on, a disk that takes nothing is for the probes to report.
         let archive = Archive::open(&layout)?;
@@ -73,6 +83,7 @@ impl Node {
             book,
             started,
             monitoring_trouble: Mutex::default(),
+            fleet,
             ready_after: OnceLock::new(),
             probes,
             _state_lock: state_lock,
@@ -88,6 +99,22 @@ impl Node {
     /// Ready, with every required capability available.
     pub fn is_healthy(&self, snapshot: &Snapshot) -> bool {
         snapshot.ready && self.config.required_capabilities.iter().all(|key| snapshot.has(key.clone()))
+    }
+
+    /// How the machine compares with its capacity group, if it has one and has been tested.
+    pub fn fit(&self) -> Option<Fit> {
+        let (fleet, snapshot) = (self.fleet.as_ref()?, self.book.snapshot());
+        let nested = snapshot.get(Key::Extension(self.config.nested_virtualization.clone()));
+        let nested = nested.filter(|_| snapshot.ready)?;
+        let fits = hardware::fits(fleet, &self.config, &|| (nested.is_available(), nested.explanation()));
+        fits.ok()?.into_iter().next()
+    }
+
+    /// The configured labels, and the agent's own, which those cannot overrule.
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let mut labels = self.config.labels.clone();
+        labels.extend(self.fit().into_iter().flat_map(|fit| fit.labels(self.config.domain())));
+        labels
     }
 
     pub fn ready_after(&self) -> Option<Duration> {

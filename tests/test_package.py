@@ -1,35 +1,25 @@
 """The .deb's whole life under systemd, in an emulated guest. The tests are steps, and run in order."""
 
 import json
-import shlex
 
 import pytest
 
 from support import images
 from support.agent import BINARY, capabilities
 from support.contract import assert_valid_status
-from support.guest import BUSYBOX, GROUPS, output
+from support.guest import (
+    BUSYBOX,
+    OUTSIDE,
+    assert_alive_and_limited,
+    assert_traffic_flows,
+    document,
+    output,
+    pid_of,
+    start_sandbox,
+)
 from support.system import sh
 from vm import REPO, Vm
 
-# It asks for an allowed name and a denied one for ever, and at SIGTERM for more memory than it may have.
-# It pauses with `read`, because gVisor prolongs a `sleep` when the clock is set back.
-WORKLOAD = """
-trap 'dd if=/dev/zero of=/dev/null bs=400M count=1; exit' TERM
-mkfifo /pause
-while :; do wget -qO- api.test/allowed; wget -qO- 198.51.100.10/denied 2>/dev/null; read -t 3 <>/pause; done
-"""
-# A test host in the guest: it serves both paths to whoever reaches it, and logs each request.
-OUTSIDE = """
-ip netns add outside
-ip link add uplink up type veth peer eth0 netns outside
-ip address add 198.51.100.1/24 dev uplink
-ip -n outside address add 198.51.100.10/24 dev eth0
-ip -n outside link set eth0 up
-mkdir -p /www; echo allowed >/www/allowed; echo denied >/www/denied
-systemd-run -q -p NetworkNamespacePath=/run/netns/outside -p StandardError=append:/requests busybox httpd -f -vv -h /www
-systemd-run -q -p NetworkNamespacePath=/run/netns/outside dnsmasq -k -R --address=/api.test/198.51.100.10 --local=/test/
-"""
 LEFTOVERS = """
 find /sys/fs/cgroup -name 'holdfast-??????' -o -regex '.*/sandboxes/[0-9a-f]*'
 grep holdfast /proc/mounts || :
@@ -50,36 +40,6 @@ def vm(busybox_layer):
             )
         output(guest, f"rm /usr/local/bin/holdfast\n{OUTSIDE}")
         yield guest
-
-
-def document(vm, command):
-    return json.loads(vm.run(f"holdfast {command} --json").stdout)
-
-
-def start_sandbox(vm):
-    flags = "--memory 128Mi --ephemeral-storage 32Mi --allow-domain api.test"
-    return output(vm, f"holdfast run -d {flags} {BUSYBOX} sh -c {shlex.quote(WORKLOAD)}").strip()
-
-
-def pid_of(vm, unit):
-    return int(output(vm, f"systemctl show --value -p MainPID {unit}"))
-
-
-def assert_traffic_flows(vm):
-    output(
-        vm,
-        ": >/requests; timeout 90 sh -c 'until [ $(grep -c url:/allowed /requests) -ge 2 ]; do sleep 1; done'",
-    )
-    assert "denied" not in output(vm, "cat /requests")
-
-
-def assert_alive_and_limited(vm):
-    [sandbox] = document(vm, "ps")
-    assert {one["state"] for one in sandbox["conditions"]} == {"HEALTHY"}, json.dumps(sandbox)
-    limits = output(vm, f"cd {GROUPS}/{sandbox['id']}; cat memory.max memory.swap.max memory.oom.group")
-    assert limits.split() == [str(128 << 20), "0", "1"]
-    assert_traffic_flows(vm)
-    return sandbox["id"]
 
 
 def await_successor(vm, pid):

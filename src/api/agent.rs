@@ -10,7 +10,6 @@ use crate::{
     guest::protocol::{Bytes, SecretFile},
     host::blocking,
     input::text::printable,
-    report::status,
     sandbox::{
         DEFAULT_SECRET_MODE, Handover, check,
         collect::{Cached, NotCached},
@@ -28,9 +27,7 @@ impl Agent for Api {
 
     async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
         let api = self.clone();
-        let json = blocking(move || {
-            Ok(serde_json::to_string_pretty(&status::Status::gather(&api.node, api.link.as_deref())?)?)
-        });
+        let json = blocking(move || Ok(serde_json::to_string_pretty(&api.status()?)?));
         Ok(Response::new(pb::GetStatusResponse { json: json.await.map_err(internal)? }))
     }
 

@@ -14,6 +14,7 @@ mod monitoring;
 mod node_sandbox;
 mod output;
 mod pages;
+pub mod plain_http;
 mod process;
 mod runs;
 mod server;
@@ -32,7 +33,7 @@ use crate::{
     capability::admission::Refusal,
     input::text::printable,
     node::Node,
-    report::control_plane::Link,
+    report::{self, control_plane::Link, kubernetes::Publisher},
     sandbox::{CreateError, LookupError, Sandbox, session::SessionError},
 };
 
@@ -47,6 +48,7 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 pub struct Api {
     pub node: Arc<Node>,
     pub link: Option<Arc<Link>>,
+    pub publisher: Option<Arc<Publisher>>,
     /// Calls off the imports that are under way.
     pub stopping: CancellationToken,
     pub caller: Caller,
@@ -63,6 +65,11 @@ pub enum Caller {
 }
 
 impl Api {
+    /// Blocks, briefly.
+    fn status(&self) -> anyhow::Result<report::status::Status> {
+        report::status::Status::gather(&self.node, self.link.as_deref(), self.publisher.as_deref())
+    }
+
     fn is_remote(&self) -> bool {
         !matches!(self.caller, Caller::Root)
     }

@@ -40,7 +40,9 @@ impl Api {
             ));
         }
         let mut selector = config.placement.iter().flat_map(|placement| &placement.node_selector);
-        if let Some((name, value)) = selector.find(|(name, value)| node.labels.get(*name) != Some(value)) {
+        if let Some((name, value)) =
+            selector.find(|(name, value)| self.node.labels().get(*name) != Some(value))
+        {
             return Err(Status::failed_precondition(format!(
                 "this node does not have the label {}",
                 quoted(&format!("{name}={value}"))

@@ -12,4 +12,4 @@ pub mod vigil;
 pub use catalogue::{Key, Platform, Provider};
 pub use extension::{Extension, MAX_EXTENSIONS};
 pub use ledger::{Fault, Finding, Identity, Ledger, Now, RECOVERY_GAP, RuntimeIdentity};
-pub use observation::{Evidence, Observation, Reason, Snapshot};
+pub use observation::{Evidence, Observation, Reason, Snapshot, State};

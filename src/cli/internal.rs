@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::{egressd, host::cgroup, probe, sandbox::shim};
+use crate::{config::Config, egressd, host::cgroup, node, probe, report::kubernetes, sandbox::shim};
 
 #[derive(Subcommand)]
 pub enum Role {
@@ -19,6 +19,9 @@ pub enum Role {
     /// Keeps a delegated cgroup alive for holdfast-cgroup.service.
     #[command(hide = true)]
     HoldCgroup,
+    /// Takes the labels off the Kubernetes Node after the agent has died. systemd runs it at every stop.
+    #[command(hide = true)]
+    Withdraw,
     /// For `make install`.
     #[command(hide = true)]
     WriteManPages { dir: PathBuf },
@@ -33,6 +36,12 @@ impl Role {
             Self::Egressd { uid, .. } => egressd::run(uid),
             Self::KvmProbe { device } => super::terminal::print(&probe::kvm::verdict(&device)?),
             Self::WriteManPages { dir } => super::manual::write_pages(&dir),
+            // An agent that stops in good order does this itself.
+            Self::Withdraw if std::env::var("SERVICE_RESULT").is_ok_and(|how| how == "success") => Ok(()),
+            Self::Withdraw => {
+                let config = node::named(Config::load(None)?);
+                super::as_agent(async { kubernetes::withdraw(&config).await.map(|()| 0) }).map(drop)
+            }
             Self::HoldCgroup => {
                 cgroup::step_into_leaf()?;
                 sd_notify::notify(&[sd_notify::NotifyState::Ready])?;

@@ -10,10 +10,12 @@ mod exec;
 mod images;
 mod input;
 mod internal;
+mod loader;
 mod logs;
 mod manual;
 mod policy_flags;
 mod probe;
+mod profile;
 mod ps;
 mod run;
 mod serve;
@@ -70,6 +72,10 @@ enum Command {
     Drain(drain::Arguments),
     /// Take work again after a drain
     Resume,
+    /// Describe this machine's hardware, or compare it with a capacity group
+    Profile(profile::Arguments),
+    /// From a privileged container, install or upgrade the agent on the host, and then serve its health
+    Loader(loader::Arguments),
     /// Make a client's certificate and a context file, for the SDK over TCP
     Context(context::Arguments),
     /// Gather what someone needs to diagnose this node into one file, with no secrets in it
@@ -112,6 +118,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Exec(arguments) => as_client(exec::run(arguments)),
         Command::Cp(arguments) => as_client(cp::run(arguments)),
         Command::Context(arguments) => context::run(arguments),
+        Command::Profile(arguments) => profile::run(arguments),
+        Command::Loader(arguments) => loader::run(arguments),
         Command::Ps(arguments) => as_client(ps::run(arguments)),
         Command::Logs(arguments) => as_client(logs::run(arguments)),
         Command::Stop(arguments) => as_client(stop::run(arguments)),

@@ -53,7 +53,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 async fn probe(config: Config, mut interrupts: Interrupts) -> Result<Result<Status, u8>> {
     let node = blocking(move || Node::start(config)).await?;
     let status = tokio::select! {
-        _ = node.ready() => Status::gather(&node, None).map(Ok),
+        _ = node.ready() => Status::gather(&node, None, None).map(Ok),
         signal = interrupts.next() => Ok(Err(signal)),
     };
     node.stop().await.and(status)

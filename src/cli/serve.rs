@@ -12,7 +12,11 @@ use crate::{
     config::{self, Config},
     host::blocking,
     node::{self, Node},
-    report::{control_plane::Link, log, systemd},
+    report::{
+        control_plane::Link,
+        kubernetes::{self, Publisher},
+        log, systemd,
+    },
     upkeep,
 };
 
@@ -41,9 +45,11 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     let api = Api {
         node: node.clone(),
         link: link.clone(),
+        publisher: Publisher::new(&node.config),
         stopping: CancellationToken::new(),
         caller: Caller::Root,
     };
+    let publishing = api.publisher.clone().map(|publisher| tokio::spawn(publisher.run(node.clone())));
     let served = async {
         let socket = Socket::bind(&node.config.socket)?;
         let (id, version) = (&node.config.node_id, env!("CARGO_PKG_VERSION"));
@@ -65,7 +71,13 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     api.stopping.cancel();
-    match node.stop().await? {
+    let withdrawal = async {
+        let Some(publishing) = publishing else { return };
+        publishing.abort();
+        publishing.await.ok();
+        kubernetes::withdraw(&node.config).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    };
+    match tokio::join!(withdrawal, node.stop()).1? {
         0 => tracing::info!("stopped; nothing is left running"),
         left => tracing::info!("stopped; {left} sandboxes go on under their limits until the agent is back"),
     }

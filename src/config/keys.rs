@@ -42,6 +42,8 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "capacity.memory_reserve" => capacity.memory_reserve = read(v::optional(v::size(128 * MIB))),
     "capacity.storage_reserve" => capacity.storage_reserve = read(v::optional(v::size(0))),
     "capacity.max_sandboxes" => capacity.max_sandboxes = read(v::number(1..=1000)),
+    "capacity_group.file" => capacity_group.file = read(v::optional(v::path)),
+    "capacity_group.id" => capacity_group.id = read(v::optional(v::word)),
     "sandbox.default_memory_request" => sandbox.default_memory_request = read(v::size(MIB)),
     "sandbox.default_ephemeral_storage" => sandbox.default_ephemeral_storage = read(v::size(MIN_STORAGE_LIMIT)),
     "sandbox.default_pids_limit" => sandbox.default_pids_limit = read(v::number(8..=65_536)),
@@ -87,16 +89,24 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "control_plane.listen" => control_plane.listen = read(v::optional(v::listen_address)),
     "control_plane.advertise" => control_plane.advertise = read(v::optional(v::host_and_port)),
     "control_plane.max_unreported" => control_plane.max_unreported = read(v::number(1..=10_000)),
+    "kubernetes.kubeconfig" => kubernetes.kubeconfig = read(v::optional(v::path)),
+    "kubernetes.node_name" => kubernetes.node_name = read(v::optional(v::node_id)),
+    "kubernetes.heartbeat" => kubernetes.heartbeat = read(v::time_limit),
 };
 
 fn variable_name(key: &str) -> String {
     format!("HOLDFAST_{}", key.replace('.', "_").to_uppercase())
 }
 
+/// The variable of each key.
+pub fn variables() -> impl Iterator<Item = String> {
+    KEYS.iter().map(|(key, _)| variable_name(key))
+}
+
 /// Warnings of variables that are nearly one of ours. An unknown one is no error, because Kubernetes
 /// sets some for every Service that is named holdfast.
 pub fn misspelt_variables() -> Vec<String> {
-    let known: Vec<String> = KEYS.iter().map(|(key, _)| variable_name(key)).collect();
+    let known: Vec<String> = variables().collect();
     let unknown = std::env::vars_os()
         .filter_map(|(name, _)| name.into_string().ok())
         .filter(|name| !known.contains(name));

@@ -13,8 +13,8 @@ use std::{
 
 pub use control_plane::ControlPlane;
 use ipnet::Ipv4Net;
-pub use keys::misspelt_variables;
-pub use values::{Endpoint, canonical_registry, duration};
+pub use keys::{misspelt_variables, variables};
+pub use values::{Endpoint, canonical_registry, duration, listen_address, time_limit};
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
@@ -50,6 +50,7 @@ pub struct Config {
     pub extensions: Vec<Extension>,
     pub labels: BTreeMap<String, String>,
     pub capacity: Capacity,
+    pub capacity_group: CapacityGroup,
     pub sandbox: Sandbox,
     pub retention: Retention,
     pub images: Images,
@@ -57,6 +58,20 @@ pub struct Config {
     pub api: Api,
     pub metrics: Option<SocketAddr>,
     pub control_plane: ControlPlane,
+    pub kubernetes: Kubernetes,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct CapacityGroup {
+    pub file: Option<PathBuf>,
+    pub id: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Kubernetes {
+    pub kubeconfig: Option<PathBuf>,
+    pub node_name: Option<String>,
+    pub heartbeat: Duration,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -139,12 +154,18 @@ pub struct Network {
 impl Config {
     /// Reads `file`, or the default file if there is one, and then the process's environment.
     pub fn load(file: Option<&Path>) -> Result<Self, InputError> {
+        Self::load_with(file, |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+    }
+
+    /// The same, with another process's environment.
+    pub fn load_with(
+        file: Option<&Path>,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, InputError> {
         let default = Path::new(DEFAULT_FILE);
         let file = file.or_else(|| default.symlink_metadata().is_ok().then_some(default));
         let root = file.map(Node::load).transpose()?;
-        Self::build(root.as_ref(), |name| {
-            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-        })
+        Self::build(root.as_ref(), variable)
     }
 
     fn build(file: Option<&Node>, variable: impl Fn(&str) -> Option<String>) -> Result<Self, InputError> {
@@ -174,6 +195,7 @@ impl Config {
             extensions: Vec::new(),
             labels: BTreeMap::new(),
             capacity: Capacity { memory_reserve: None, storage_reserve: None, max_sandboxes: 256 },
+            capacity_group: CapacityGroup::default(),
             sandbox: Sandbox {
                 default_memory_request: 256 * MIB,
                 default_ephemeral_storage: 256 * MIB,
@@ -213,6 +235,7 @@ impl Config {
             api: Api { listen: None, tls_dir: "/etc/holdfast/api".into() },
             metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
             control_plane: ControlPlane { max_unreported: 1000, ..ControlPlane::default() },
+            kubernetes: Kubernetes { kubeconfig: None, node_name: None, heartbeat: Duration::from_secs(60) },
         })
     }
 
@@ -242,12 +265,21 @@ impl Config {
             return Err(("required_capabilities", format!("{key} is not among this node's extensions")));
         }
 
+        if self.capacity_group.id.is_some() && self.capacity_group.file.is_none() {
+            return Err(("capacity_group.id", "also set capacity_group.file, which describes it".into()));
+        }
+
         self.control_plane.check()
     }
 
     /// For a probe in `state_dir`, which must share nothing with a live agent.
     pub fn for_probe(&self, state_dir: PathBuf) -> Self {
         Self { state_dir, network: Network { egressd_socket: None, ..self.network.clone() }, ..self.clone() }
+    }
+
+    /// `extension_domain`, under which the agent's own labels are too.
+    pub fn domain(&self) -> &str {
+        self.nested_virtualization.name().split('/').next().unwrap_or_default()
     }
 
     pub fn all_extensions(&self) -> impl Iterator<Item = &Extension> {

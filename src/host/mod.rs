@@ -9,6 +9,8 @@ pub mod clock;
 pub mod disk;
 pub mod facts;
 pub mod files;
+pub mod fingerprint;
+pub mod hardware;
 pub mod jail;
 pub mod kvm;
 pub mod layout;

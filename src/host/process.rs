@@ -164,6 +164,19 @@ pub fn spawn_hiding(command: &mut Command, dir: &str) -> Result<std::process::Ch
     })
 }
 
+/// Moves this thread alone into the mount namespace of PID 1, and to its root.
+pub fn enter_mounts_of_init() -> Result<()> {
+    let namespace = File::open("/proc/1/ns/mnt").context("cannot open the host's mount namespace")?;
+    unshare(CloneFlags::CLONE_FS)
+        .and_then(|()| nix::sched::setns(namespace, CloneFlags::CLONE_NEWNS))
+        .context("cannot enter the host's mount namespace")
+}
+
+/// The program of each process that has one.
+pub fn programs() -> Result<Vec<std::path::PathBuf>> {
+    Ok(all_processes().context("cannot list processes")?.flatten().filter_map(|one| one.exe().ok()).collect())
+}
+
 /// Runs `work` on a thread that ends with it, so that it may change that thread's namespaces.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let runtime = tokio::runtime::Handle::try_current().ok();

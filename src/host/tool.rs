@@ -7,6 +7,7 @@ use std::{
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
+    sync::LazyLock,
     time::Duration,
 };
 
@@ -27,10 +28,17 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 pub const QUICK: Duration = Duration::from_secs(20);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
-/// Looks on PATH, and then where root's programs are, since sudo and launchers often trim PATH.
+/// Where the container image keeps the programs that it brings along.
+static BUNDLED: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| Some(std::env::current_exe().ok()?.parent()?.with_file_name("libexec/holdfast")));
+
+/// Looks among the bundled programs, on PATH, and then where root's programs are, since sudo and
+/// launchers often trim PATH. Last come those bundled ones of which the host's own is the better.
 pub fn find(name: &Path) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let dirs = std::env::split_paths(&path).chain(std::env::split_paths(SYSTEM_PATH));
+    let of_the_host = std::env::split_paths(&path).chain(std::env::split_paths(SYSTEM_PATH));
+    let dirs =
+        BUNDLED.iter().cloned().chain(of_the_host).chain(BUNDLED.iter().map(|dir| dir.join("fallback")));
     dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(|file| file.is_file())
 }
 

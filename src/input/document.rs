@@ -117,6 +117,10 @@ impl Node {
         matches!(self.value, Value::Table(_))
     }
 
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Value::Null)
+    }
+
     /// A single value, without the spaces around it.
     pub fn text(&self) -> Result<&str, InputError> {
         match &self.value {

@@ -33,7 +33,7 @@ impl Provider for NestedVirtualization {
     }
 }
 
-fn probe(device: &Path) -> Finding {
+pub fn probe(device: &Path) -> Finding {
     let answer = tool::run(process::own_command("kvm-probe").arg(device), "", PATIENCE);
     match answer.and_then(|text| Ok(serde_json::from_str::<Result<(), (String, String)>>(&text)?)) {
         Ok(Ok(())) => Finding::Proven("a vCPU ran guest instructions".into()),

@@ -16,7 +16,7 @@ use prometheus_client::{
 };
 use strum::VariantNames;
 
-use super::{control_plane::Link, status::Status};
+use super::status::Status;
 use crate::{
     capability::admission::{Refusal, Resources},
     node::Node,
@@ -47,11 +47,10 @@ fn label(name: &'static str, value: &str) -> Labels {
     vec![(name, value.into())]
 }
 
-pub fn render(node: &Node, link: Option<&Link>) -> Result<String> {
+pub fn render(node: &Node, status: &Status) -> Result<String> {
     let mut page = Page(Registry::with_prefix("holdfast"));
-    let status = Status::gather(node, link)?;
-    describe_node(&mut page, &status);
-    describe_capacity(&mut page, &status);
+    describe_node(&mut page, status);
+    describe_capacity(&mut page, status);
     describe_events(&mut page, node);
     let (mut text, mut process) = (String::new(), Page(Registry::with_prefix("process")));
     describe_process(&mut process)?;
@@ -82,6 +81,13 @@ fn describe_node(page: &mut Page, status: &Status) {
         "The sandboxes on record",
         states.map(|(state, count)| (label("state", state), count as u64)),
     );
+    if let Some(cluster) = &status.kubernetes {
+        page.gauge(
+            "kubernetes_connected",
+            "Whether the Node's labels are up to date",
+            cluster.connected.into(),
+        );
+    }
     if let Some(link) = &status.control_plane {
         page.gauge("control_plane_connected", "Whether the last report was delivered", link.connected.into());
         page.gauge(

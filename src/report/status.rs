@@ -1,12 +1,16 @@
 //! The document behind `holdfast status`. Its JSON is a promise: fields are added, never changed.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{
     control_plane::{Link, target},
+    kubernetes::Publisher,
     warnings::warnings,
 };
 use crate::{
@@ -14,6 +18,7 @@ use crate::{
     host::clock,
     node::Node,
     probe::MAX_TRANSITIONS,
+    profile::Fit,
     sandbox::{Phase, Record},
     wire,
 };
@@ -37,6 +42,12 @@ pub struct Status {
     pub sandboxes: Sandboxes,
     /// Absent on a stand-alone node.
     pub control_plane: Option<ControlPlane>,
+    /// Absent outside Kubernetes.
+    pub kubernetes: Option<Kubernetes>,
+    /// Absent with no `capacity_group.file`, and until the node is ready.
+    pub capacity_group: Option<Fit>,
+    /// As in reports.
+    pub labels: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     /// Newest first.
     pub transitions: Vec<Transition>,
@@ -115,6 +126,17 @@ pub struct Identity {
     pub problem: Option<String>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Kubernetes {
+    pub node_name: String,
+    pub connected: bool,
+    pub last_write_age_seconds: Option<u64>,
+    /// Those of the last write.
+    pub labels: Vec<String>,
+    pub error: Option<String>,
+}
+
 fn control_plane(node: &Node, link: &Link, records: &[Arc<Record>]) -> ControlPlane {
     let identity = link.identity.as_ref().map(|identity| {
         let (standing, holder) = (identity.standing(), identity.holder());
@@ -177,12 +199,13 @@ fn transitions(node: &Node, records: &[Arc<Record>]) -> Vec<Transition> {
 }
 
 impl Status {
-    pub fn gather(node: &Node, link: Option<&Link>) -> Result<Self> {
+    pub fn gather(node: &Node, link: Option<&Link>, publisher: Option<&Publisher>) -> Result<Self> {
         let (machine, required) = (&node.sandboxes.machine, &node.config.required_capabilities);
         let (snapshot, budget, room) = (node.book.snapshot(), machine.budget()?, node.sandboxes.room()?);
         let records = node.sandboxes.records();
         let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
         let (starting, active) = (count(Phase::Starting), count(Phase::Active));
+        let fit = node.fit();
         Ok(Self {
             node_id: node.config.node_id.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -215,8 +238,13 @@ impl Status {
             warnings: [
                 warnings(node, &budget, &room, &records),
                 link.map(Link::warnings).unwrap_or_default(),
+                publisher.and_then(Publisher::warning).into_iter().collect(),
+                fit.iter().flat_map(Fit::warnings).collect(),
             ]
             .concat(),
+            kubernetes: publisher.map(Publisher::status),
+            capacity_group: fit,
+            labels: node.labels(),
             transitions: transitions(node, &records),
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })

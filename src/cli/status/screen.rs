@@ -9,7 +9,7 @@ use crate::{
         quantity::{format_bytes, format_cpu},
         text::printable,
     },
-    report::status::{Capability, ControlPlane, Identity, Status, Transition},
+    report::status::{Capability, ControlPlane, Identity, Kubernetes, Status, Transition},
 };
 
 const GREEN: &str = "32";
@@ -179,6 +179,10 @@ impl Screen {
             format_cpu(all.cpu_milli)
         );
         self.field("Committed", &capacity);
+        if let Some(fit) = &status.capacity_group {
+            let verdict = if fit.fits { "this machine fits it" } else { "this machine falls short of it" };
+            self.field("Capacity group", &format!("{}; {verdict}", fit.group_id));
+        }
         if live {
             let (count, slots) = (&status.sandboxes, status.capacity.slots);
             self.field(
@@ -205,6 +209,9 @@ impl Screen {
                 let none = "none: it takes no allocations until control_plane.listen is set";
                 self.field("Listener", link.node_target.as_deref().unwrap_or(none));
             }
+            if let Some(cluster) = &status.kubernetes {
+                self.field("Kubernetes", &kubernetes(cluster));
+            }
         }
         status
             .warnings
@@ -230,6 +237,19 @@ fn link(link: &ControlPlane) -> String {
         error.starts_with("it answered") || link.identity.as_ref().is_some_and(|own| own.state != "VALID");
     let advice = if is_explained { "" } else { "; check the endpoint and the certificates" };
     format!("{} is DOWN ({last}): {error}. Local work goes on{advice}", link.endpoint)
+}
+
+fn kubernetes(cluster: &Kubernetes) -> String {
+    let last = cluster.last_write_age_seconds.map_or_else(
+        || "nothing written yet".into(),
+        |seconds| format!("{} labels written {} ago", cluster.labels.len(), age(seconds)),
+    );
+    match &cluster.error {
+        None => format!("Node {}, {last}", cluster.node_name),
+        Some(error) => {
+            format!("Node {} may be STALE ({last}): {error}. Local work goes on", cluster.node_name)
+        }
+    }
 }
 
 fn identity(own: &Identity) -> String {

@@ -14,12 +14,12 @@ use tonic::Code;
 
 use super::{
     Link,
-    backoff::{self, Backoff},
     line::{Failure, Line},
 };
 use crate::{
     host::{blocking, tool::one_line},
     node::Node,
+    report::backoff::{self, Backoff},
     sandbox::{Sandbox, outbox::Notice},
     wire::{
         allocation::{condition_report, observation},

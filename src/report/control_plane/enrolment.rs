@@ -15,13 +15,13 @@ use tonic::Code;
 
 use super::{
     Link,
-    backoff::Backoff,
     identity::{Identity, Source, Standing},
     line::{Failure, Line},
 };
 use crate::{
     config::ControlPlane,
-    host::{blocking, files},
+    host::{blocking, files, fingerprint::Fingerprint},
+    report::backoff::Backoff,
     wire::pb::node::{
         EnrollNodeRequest, RenewNodeCertificateRequest, node_enrollment_client::NodeEnrollmentClient,
     },
@@ -39,6 +39,10 @@ const SPENT: &str = "spent";
 /// For a node that is given its certificate, this only follows the files.
 pub async fn run(link: Arc<Link>, identity: Arc<Identity>) {
     let (mut backoff, mut rest_until) = (Backoff::default(), Instant::now());
+    let source = identity.clone();
+    blocking(move || tie_to_this_machine(&source.source))
+        .await
+        .unwrap_or_else(|error| tracing::warn!("{error:#}"));
     loop {
         let reloaded = identity.clone();
         blocking(move || reloaded.reload()).await;
@@ -50,6 +54,16 @@ pub async fn run(link: Arc<Link>, identity: Arc<Identity>) {
         } else {
             backoff.pause().await;
         }
+    }
+}
+
+/// For a key whose file names no machine: an older agent's, or one that the operator has moved here.
+fn tie_to_this_machine(source: &Source) -> Result<()> {
+    match files::read(&source.own_file()) {
+        Ok(pem) if !Fingerprint::is_in(&pem) => {
+            files::replace_durably(&source.own_file(), Fingerprint::of_this_machine().line() + &pem)
+        }
+        _ => Ok(()),
     }
 }
 
@@ -130,11 +144,13 @@ impl Request {
     /// same request again, and can tell that from a second use of the token.
     fn lasting(source: &Source) -> Result<Self> {
         let (file, heading) = (source.dir.join(REQUEST), format!("{}\n", source.name().unwrap_or_default()));
-        let earlier = files::read(&file).ok().and_then(|text| Self::parse(text.strip_prefix(&heading)?).ok());
+        let machine = Fingerprint::of_this_machine();
+        let earlier = files::read(&file).ok().filter(|text| machine.differs_from(text).is_none());
+        let earlier = earlier.and_then(|text| Self::parse(text.strip_prefix(&heading)?).ok());
         earlier.map(Ok).unwrap_or_else(|| {
             let pem = Self::generate(source)?;
             files::make_dir(&source.dir)?;
-            files::replace_durably(&file, heading + &pem).and_then(|()| Self::parse(&pem))
+            files::replace_durably(&file, heading + &machine.line() + &pem).and_then(|()| Self::parse(&pem))
         })
     }
 
@@ -148,7 +164,8 @@ impl Request {
             !certificate.holder.time_left().is_zero(),
             "the new certificate has expired by this node's clock"
         );
-        let content = [self.key.serialize_pem().as_bytes(), issued].concat();
+        let own = Fingerprint::of_this_machine().line() + &self.key.serialize_pem();
+        let content = [own.as_bytes(), issued].concat();
         files::replace_durably(&identity.source.own_file(), content).map(|()| identity.reload())
     }
 }

@@ -11,11 +11,12 @@ use sha2::{Digest, Sha256};
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Link, backoff::Backoff, line::Failure};
+use super::{Link, line::Failure};
 use crate::{
     capability::Now,
     host::clock,
     node::Node,
+    report::backoff::Backoff,
     wire::pb::node::{self as pb, node_control_client::NodeControlClient},
 };
 

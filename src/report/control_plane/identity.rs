@@ -9,21 +9,19 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
-use super::{
-    Complaint,
-    spiffe::{self, Holder, Verifier},
-};
+use super::spiffe::{self, Holder, Verifier};
 use crate::{
     config::{Config, ControlPlane},
     crypto,
-    host::{files, layout, lock, pem},
+    host::{files, fingerprint::Fingerprint, layout, lock, pem},
+    report::complaint::Complaint,
 };
 
 #[derive(Clone)]
@@ -129,7 +127,14 @@ impl Source {
             let doubt = self.name().and_then(|_| certificate.check_issuer(&roots).err());
             (Some(certificate), doubt)
         } else {
-            let read = |file: &Path| self.certify(pem::certificates(file)?, pem::key(file)?);
+            let read = |file: &Path| {
+                if let Some(name) = Fingerprint::of_this_machine().differs_from(&files::read(file)?) {
+                    bail!(
+                        "it is from a machine with another {name}, as after cloning a disk, so this one must enrol"
+                    );
+                }
+                self.certify(pem::certificates(file)?, pem::key(file)?)
+            };
             match key.exists().then(|| read(&key).with_context(|| key.display().to_string())).transpose() {
                 Ok(certificate) => (certificate, None),
                 Err(error) => (None, Some(error)),

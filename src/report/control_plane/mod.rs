@@ -2,7 +2,6 @@
 //!
 //! Each of its tasks has a connection of its own, so that no lease waits behind anything else.
 
-mod backoff;
 mod courier;
 mod enrolment;
 pub mod grants;
@@ -13,7 +12,7 @@ pub mod spiffe;
 mod summary;
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicU64},
+    sync::{Arc, atomic::AtomicU64},
     time::Instant,
 };
 
@@ -23,42 +22,12 @@ use identity::{Identity, Standing};
 use line::Line;
 use tokio::sync::{Notify, watch};
 
+use super::complaint::Complaint;
 use crate::{
     config::{Config, Endpoint},
-    host::{facts, lock, tool::one_line},
+    host::facts,
     node::Node,
 };
-
-/// Why one of the link's tasks is failing, while it is. Each change is logged once.
-pub struct Complaint {
-    task: &'static str,
-    cause: Mutex<Option<String>>,
-}
-
-impl Complaint {
-    fn new(task: &'static str) -> Self {
-        Self { task, cause: Mutex::default() }
-    }
-
-    pub fn cause(&self) -> Option<String> {
-        lock(&self.cause).clone()
-    }
-
-    /// As a sentence.
-    fn warning(&self) -> Option<String> {
-        self.cause().map(|cause| format!("cannot {}: {cause}", self.task))
-    }
-
-    fn note(&self, error: Option<impl std::fmt::Display>) {
-        let cause = error.map(|error| one_line(&format!("{error:#}")));
-        let before = std::mem::replace(&mut *lock(&self.cause), cause.clone());
-        match cause {
-            _ if cause == before => {}
-            Some(cause) => tracing::warn!("cannot {}: {cause}", self.task),
-            None => tracing::info!("the node can {} again", self.task),
-        }
-    }
-}
 
 /// Where the control plane is told to call the node.
 pub fn target(config: &Config) -> Option<String> {

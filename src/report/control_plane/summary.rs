@@ -93,7 +93,7 @@ fn summary(node: &Node, instance: String, sequence: i64) -> Result<pb::NodeSumma
         components: Some(pb::ComponentsSummary { axnoded: Some(agent) }),
         node_state: if node.sandboxes.is_draining() { pb::NodeState::Draining } else { pb::NodeState::Ready }
             .into(),
-        labels: node.config.labels.clone(),
+        labels: node.labels(),
         capability_snapshot: Some(wire::capability::snapshot(&snapshot)),
         capacity: Some(quantity(budget.capacity)),
         allocatable: Some(quantity(budget.allocatable)),

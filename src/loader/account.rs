@@ -1,0 +1,84 @@
+//! The pod's service account, for an agent that runs outside the pod.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::{container::Container, installation};
+use crate::host::{blocking, files};
+
+const IN_THE_POD: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// The kubelet replaces a token minutes before it expires.
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// Not in /run: after a power cut, the agent then takes its old labels off before the pod is back.
+pub fn kubeconfig() -> PathBuf {
+    installation::path("kubernetes/kubeconfig")
+}
+
+#[derive(Clone)]
+pub struct Account {
+    container: Arc<Container>,
+    server: String,
+}
+
+impl Account {
+    /// `None` unless the pod names its Node, and leaves the credentials to the loader.
+    pub fn of_the_pod(
+        container: Arc<Container>,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Self>> {
+        let given = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
+        if given("HOLDFAST_KUBERNETES_NODE_NAME").is_none()
+            || given("HOLDFAST_KUBERNETES_KUBECONFIG").is_some()
+        {
+            return Ok(None);
+        }
+        let (host, port) = given("KUBERNETES_SERVICE_HOST").zip(given("KUBERNETES_SERVICE_PORT")).context(
+            "HOLDFAST_KUBERNETES_NODE_NAME is set, but this is not a pod; also set HOLDFAST_KUBERNETES_KUBECONFIG",
+        )?;
+        let host = if host.contains(':') { format!("[{host}]") } else { host };
+        Ok(Some(Self { container, server: format!("https://{host}:{port}") }))
+    }
+
+    /// Copies it now, and again whenever it changes.
+    pub fn keep_on_the_host(self) -> Result<()> {
+        self.copy().context("the pod needs automountServiceAccountToken")?;
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(INTERVAL).await;
+                let account = self.clone();
+                blocking(move || account.copy()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            }
+        });
+        Ok(())
+    }
+
+    fn copy(&self) -> Result<()> {
+        let beside = |name: &str| kubeconfig().with_file_name(name);
+        let document = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "pod",
+            "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
+            "clusters": [{"name": "pod", "cluster": {"server": self.server, "certificate-authority": "ca.crt"}}],
+            "users": [{"name": "pod", "user": {"tokenFile": "token"}}],
+        });
+        let of_the_pod = |name: &str| self.container.read(&Path::new(IN_THE_POD).join(name));
+        let all = [
+            (beside("token"), of_the_pod("token")?),
+            (beside("ca.crt"), of_the_pod("ca.crt")?),
+            (kubeconfig(), serde_json::to_vec_pretty(&document)?),
+        ];
+        std::fs::create_dir_all(beside(""))
+            .with_context(|| format!("cannot create {}", beside("").display()))?;
+        let mut changed =
+            all.iter().filter(|(file, content)| std::fs::read(file).ok().as_ref() != Some(content));
+        changed.try_for_each(|(file, content)| files::replace_durably(file, content))
+    }
+}

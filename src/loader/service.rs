@@ -1,0 +1,97 @@
+//! The agent as a service of the host's systemd.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use tonic::transport::Endpoint;
+
+use super::installation::{self, point};
+use crate::{
+    host::{files, tool},
+    report::status::Status,
+    wire::pb::agent::{GetStatusRequest, agent_client::AgentClient},
+};
+
+const UNIT: &str = "holdfast.service";
+const UNITS: &str = "/etc/systemd/system";
+/// Where the package and `make install` put theirs.
+const OTHER_UNITS: [&str; 3] =
+    ["/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
+const COMMAND: &str = "/usr/local/bin/holdfast";
+const SYSTEMCTL_TIME: Duration = Duration::from_secs(90);
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+
+fn systemctl(arguments: &[&str]) -> Result<String> {
+    tool::run(tool::command("systemctl", "systemd")?.args(arguments), "", SYSTEMCTL_TIME)
+}
+
+/// Two installations would undo each other's upgrades.
+pub fn refuse_another_installation() -> Result<()> {
+    for unit in OTHER_UNITS.iter().chain([&UNITS]).map(|dir| Path::new(dir).join(UNIT)) {
+        let is_ours = unit.read_link().is_ok_and(|target| target.starts_with(installation::current()));
+        ensure!(
+            is_ours || unit.symlink_metadata().is_err(),
+            "the host has {} from elsewhere; remove that installation of holdfast, or unmask the unit",
+            unit.display()
+        );
+    }
+    Ok(())
+}
+
+/// Makes systemd know the current generation's units, at this boot and the next.
+pub fn register() -> Result<()> {
+    let (units, current) = (Path::new(UNITS), installation::current());
+    for unit in files::children(&current.join("systemd")) {
+        point(&units.join(unit.file_name().unwrap_or_default()), &unit)?;
+    }
+    point(&units.join("multi-user.target.wants").join(UNIT), &units.join(UNIT))?;
+    // For the operator's shell. On some hosts /usr is read-only.
+    std::os::unix::fs::symlink(current.join("bin/holdfast"), COMMAND).ok();
+    systemctl(&["daemon-reload"]).map(drop)
+}
+
+/// Like [`restart`], it leaves the job to systemd, so that it is done whatever becomes of the loader.
+pub fn start() -> Result<()> {
+    systemctl(&["start", "--no-block", UNIT]).map(drop)
+}
+
+pub fn restart() -> Result<()> {
+    systemctl(&["restart", "--no-block", UNIT]).map(drop)
+}
+
+/// Changes at each start of the agent, and is empty before the first.
+pub fn invocation() -> Result<String> {
+    Ok(systemctl(&["show", "--value", "--property=InvocationID", UNIT])?.trim().into())
+}
+
+/// The last lines that one run of the agent wrote, on one line.
+pub fn last_words(invocation: &str) -> Option<String> {
+    let mut journalctl = tool::command("journalctl", "systemd").ok()?;
+    journalctl.args([
+        "--quiet",
+        "--output=cat",
+        "--lines=2",
+        &format!("_SYSTEMD_INVOCATION_ID={invocation}"),
+    ]);
+    tool::run(&mut journalctl, "", tool::QUICK)
+        .ok()
+        .map(|text| tool::one_line(&text))
+        .filter(|text| !text.is_empty())
+}
+
+pub async fn status() -> Result<Status> {
+    let ask = async {
+        let socket = format!("unix:{}", installation::current().join("socket").display());
+        let channel =
+            Endpoint::from_shared(socket)?.connect().await.ok().context("the agent is not running")?;
+        let answer = AgentClient::new(channel).get_status(GetStatusRequest {}).await;
+        Ok(serde_json::from_str(&answer.ok().context("the agent cannot tell its status")?.into_inner().json)?)
+    };
+    tokio::time::timeout(ANSWER_TIME, ask).await.ok().context("the agent does not answer")?
+}
+
+/// The required capabilities that it lacks.
+pub fn missing(status: &Status) -> Vec<&str> {
+    let lacking = status.capabilities.iter().filter(|one| one.required && one.state != "AVAILABLE");
+    lacking.map(|one| one.name.as_str()).collect()
+}

@@ -1,0 +1,269 @@
+"""The image of `make image`, under runc with the rights of daemon.json, in an emulated guest. The tests are steps."""
+
+import json
+import re
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import images
+from support.agent import BINARY, RUNSC
+from support.guest import BUSYBOX, OUTSIDE, assert_alive_and_limited, document, output, pid_of, start_sandbox
+from support.system import sh, wait_for
+from vm import REPO, Vm
+
+DAEMON = json.loads((REPO / "deploy/alien/daemon.json").read_text())
+HEALTH = DAEMON["healthCheck"]
+# It takes systemd's quoting to carry this, and the agent shows it as a label.
+AWKWARD = "a \"b\" $HOME `c` \\n %h #d 'e'"
+SETTINGS = {
+    "HOLDFAST_NETWORK_UPSTREAM_DNS": "198.51.100.10",
+    "HOLDFAST_LABELS": f"awkward={AWKWARD}",
+    "HOLDFAST_CAPACITY_GROUP": '{"groupId": "sandboxes",\n"nestedVirtualization": true}',
+    "HOLDFAST_LOADER_TIMEOUT": "5m",
+}
+# The image must bring all that the agent needs.
+BARE_HOST = """
+rm /usr/local/bin/{holdfast,runsc}
+tools=$(realpath $(type -P nft mkfs.ext4 mkfs.erofs); ls /usr/lib/*/lib{nft,ext2fs}* /etc/{protocols,services,mke2fs.conf} || :)
+tar -cf /tools.tar $tools; rm $tools
+"""
+
+
+@pytest.fixture(scope="module")
+def vm(busybox_layer, tmp_path_factory):
+    home = tmp_path_factory.mktemp("images")
+    (home / "broken-runsc").write_text("#!/bin/sh\nexit 1\n")
+    with Vm(BINARY) as guest:
+        images.oci_image(guest.share / "busybox", [busybox_layer])
+        for version, runsc in [("1", RUNSC), ("2", RUNSC), ("broken", home / "broken-runsc")]:
+            image = sh(f"VERSION={version} RUNSC={runsc} {REPO}/scripts/build-image {BINARY} {home}").strip()
+            sh(f"umoci unpack --image {image.removeprefix('oci:')} {guest.share}/{version}")
+        output(guest, BARE_HOST + OUTSIDE)
+        yield guest
+
+
+def bundle(vm, version, runtime, variables, mounts=(), arguments=None):
+    """What a launcher makes of the image's configuration and a DaemonRuntime."""
+    spec = json.loads((vm.share / version / "config.json").read_text())
+    process, linux = spec["process"], spec["linux"]
+    spec["root"] = {"path": f"/share/{version}/rootfs", "readonly": True}
+    spec["mounts"] += [
+        {"source": source, "destination": target, "options": ["bind", "ro"]} for source, target in mounts
+    ]
+    process["terminal"] = False
+    process["args"][1:] = arguments or process["args"][1:]
+    process["env"] += [f"{name}={value}" for name, value in (DAEMON["environment"] | variables).items()]
+    process["user"] = dict(zip(("uid", "gid"), map(int, runtime["user"].split(":")), strict=True))
+    granted = []
+    if runtime["privileged"]:
+        granted = [name.upper() for name in sh("setpriv --list-caps").split()]
+        linux["maskedPaths"] = linux["readonlyPaths"] = []
+    process["capabilities"] = dict.fromkeys(
+        ("bounding", "effective", "permitted"), [f"CAP_{name}" for name in granted]
+    )
+    shared = {
+        kind
+        for kind, field in [("pid", "pidNamespace"), ("network", "networkMode")]
+        if runtime[field] == "host"
+    }
+    linux["namespaces"] = [one for one in linux["namespaces"] if one["type"] not in shared]
+    linux["resources"] = {"memory": {"limit": int(DAEMON["memory"]["desired"].removesuffix("Mi")) << 20}}
+    linux["cgroupsPath"] = "/client" if arguments else "/loader"
+    home = Path(tempfile.mkdtemp(dir=vm.share))
+    home.chmod(0o755)
+    (home / "config.json").write_text(json.dumps(spec))
+    return f"runc run --bundle /share/{home.name} {linux['cgroupsPath'][1:]} 2>&1"
+
+
+class Loader:
+    def __init__(self, vm, version, mounts=(), **variables):
+        self.vm, self.job = vm, vm.start(bundle(vm, version, DAEMON["runtime"], SETTINGS | variables, mounts))
+
+    def log(self):
+        return self.vm.output(self.job)
+
+    def await_words(self, words):
+        wait_for(lambda: words in self.log() or self.vm.has_ended(self.job), 500, self.log)
+        assert words in self.log(), self.log() + self.vm.run("journalctl -n 40 -u holdfast").stdout
+
+    def get(self, path=HEALTH["path"]):
+        return output(self.vm, f"curl -s -w '%{{http_code}}' 127.0.0.1:{HEALTH['port']}{path}").replace(
+            "\n", " "
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.vm.run("runc kill --all loader TERM")
+        assert self.vm.finish(self.job, 30).returncode == 0, self.log()
+
+
+def release(vm):
+    return output(vm, f"readlink /proc/{pid_of(vm, 'holdfast')}/exe").split("/")[4].split("-")[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("privileged", False), ("pidNamespace", "private"), ("networkMode", "appnet"), ("user", "1000:1000")],
+)
+def test_a_missing_right_is_named(vm, field, value):
+    done = vm.run(bundle(vm, "1", DAEMON["runtime"] | {field: value}, SETTINGS))
+    assert (done.returncode, re.findall(r"runtime\.(\w+)", done.stdout)) == (1, [field]), done.stdout
+    output(vm, "test ! -e /opt/holdfast")
+
+
+def test_a_bad_setting_changes_nothing(vm):
+    done = vm.run(bundle(vm, "1", DAEMON["runtime"], {"HOLDFAST_RETENTION_TIME": "soon"}))
+    assert done.returncode == 1 and "HOLDFAST_RETENTION_TIME" in done.stdout, done.stdout
+    output(vm, "test ! -e /opt/holdfast")
+
+
+def test_it_installs_the_agent_and_sigterm_ends_only_the_loader(vm):
+    with Loader(vm, "1") as loader:
+        loader.await_words("installing release 1-")
+        assert loader.get().endswith("503") and loader.get("/ready") == "installing 503"
+        loader.await_words("the agent is ready")
+        wait_for(lambda: loader.get() == "ok 200", 120, lambda: vm.run("holdfast status").stdout)
+        assert loader.get("/ready") == "ok 200"
+        status = document(vm, "status")
+        assert status["labels"]["awkward"] == AWKWARD and status["capacityGroup"]["fits"]
+        assert status["runsc"]["path"].startswith("/opt/holdfast/releases/1-")
+        start_sandbox(vm)
+        used = output(
+            vm, "cd /sys/fs/cgroup/loader; cat memory.current; grep VmHWM /proc/$(cat cgroup.procs)/status"
+        ).split()
+        print(
+            f"the loader's cgroup holds {int(used[0]) >> 10} KiB, and its peak resident size was {used[2]} KiB"
+        )
+        assert int(used[0]) < 32 << 20 and int(used[2]) < 32 << 10
+        agent = pid_of(vm, "holdfast")
+    assert_alive_and_limited(vm)
+    with Loader(vm, "1") as loader:
+        loader.await_words("installed already")
+        wait_for(lambda: loader.get("/ready") == "ok 200")
+        assert pid_of(vm, "holdfast") == agent
+    assert (
+        output(vm, "systemctl is-enabled holdfast; find -L /opt/holdfast/current/environment -perm /077")
+        == "enabled\n"
+    )
+
+
+def test_the_sample_jobs_container_runs_a_sandbox(vm):
+    [client] = yaml.safe_load((REPO / "deploy/kubernetes/sample/job.yaml").read_text())["spec"]["template"][
+        "spec"
+    ]["containers"]
+    flags = [word.replace("example.com", "api.test") for word in client["args"][:4]]
+    runtime = {"privileged": False, "pidNamespace": "private", "networkMode": "appnet", "user": "0:0"}
+    arguments = [*flags, BUSYBOX, "--", "wget", "-qO-", "api.test/allowed"]
+    assert (
+        output(vm, bundle(vm, "1", runtime, {}, [("/run/holdfast", "/run/holdfast")], arguments))
+        == "allowed\n"
+    )
+
+
+def test_an_upgrade_keeps_a_running_sandbox_even_if_its_loader_is_killed(vm):
+    [sandbox], holder = document(vm, "ps"), pid_of(vm, "holdfast-cgroup")
+    with Loader(vm, "2") as loader:
+        loader.await_words("upgrading from release 1-")
+        output(vm, "until [[ $(readlink /opt/holdfast/current/bin) == */2-* ]]; do sleep 0.2; done")
+    with Loader(vm, "2") as loader:
+        loader.await_words("the agent is ready")
+        assert (release(vm), pid_of(vm, "holdfast-cgroup"), loader.get("/ready")) == ("2", holder, "ok 200")
+    assert assert_alive_and_limited(vm) == sandbox["id"]
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "words"),
+    [
+        ("broken", {"HOLDFAST_LOADER_TIMEOUT": "90s"}, "is not a runsc that holdfast can drive"),
+        (
+            "2",
+            {"HOLDFAST_STATE_DIR": "/proc/nowhere"},
+            "it keeps exiting: holdfast: cannot create /proc/nowhere",
+        ),
+    ],
+)
+def test_a_broken_upgrade_is_rolled_back_and_not_tried_again(vm, version, variables, words):
+    [sandbox] = document(vm, "ps")
+    with Loader(vm, version, **variables) as loader:
+        loader.await_words("rolled back to release 2-")
+        assert words in loader.log()
+        wait_for(lambda: loader.get() == "ok 200", 180)
+        assert release(vm) == "2" and loader.get("/ready") == "rolled back; the loader's log says why 503"
+    agent = pid_of(vm, "holdfast")
+    with Loader(vm, version, **variables) as loader:
+        loader.await_words("rolled back to release 2-")
+    assert pid_of(vm, "holdfast") == agent and assert_alive_and_limited(vm) == sandbox["id"]
+
+
+def test_a_pods_account_follows_the_agent_to_the_host(vm, authority):
+    account = vm.share / "account"
+    account.mkdir()
+    (account / "token").write_text("first")
+    (account / "ca.crt").write_text(authority.certificate.read_text())
+    mount = ("/share/account", "/var/run/secrets/kubernetes.io/serviceaccount")
+    pod = {
+        "HOLDFAST_KUBERNETES_NODE_NAME": "vm",
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": "1",
+    }
+    with Loader(vm, "2", [mount], **pod) as loader:
+        loader.await_words("the agent is ready")
+        assert "Connection refused" in document(vm, "status")["kubernetes"]["error"]
+        assert (loader.get(), loader.get("/ready")) == (
+            "ok 200",
+            "the agent cannot write its Node's labels 503",
+        )
+        (account / "token").write_text("second")
+        wait_for(lambda: output(vm, "cat /opt/holdfast/kubernetes/token") == "second", 60)
+        # The first is kept for the sandbox that runs from it.
+        assert [name.split("-")[0] for name in output(vm, "ls /opt/holdfast/releases").split()] == ["1", "2"]
+        output(vm, "systemctl kill --kill-whom=main -s KILL holdfast")
+        wait_for(lambda: loader.get() == "the agent is not running 503")
+        wait_for(lambda: "the Node may keep labels" in output(vm, "journalctl -u holdfast -n 20"), 60)
+
+
+def test_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm):
+    removal = (
+        (REPO / "docs/fleets.md").read_text().split("### Removing it")[1].split("```")[1].removeprefix("sh")
+    )
+    assert "Sandboxes killed: 1" in output(vm, removal.replace("sudo ", ""))
+    assert output(vm, "find /etc/systemd /opt /usr/local/bin -name 'holdfast*'; pgrep -a holdfast || :") == ""
+
+    user_data = yaml.safe_load((REPO / "deploy/cloud-init/user-data.yaml").read_text())
+    package = Path(sh(f"{REPO}/scripts/build-deb {BINARY} {vm.share}/www").strip())
+    with tarfile.open(package.with_name("gvisor.tar.bz2"), "w") as archive:
+        archive.add(RUNSC, "runsc")
+    digests = iter(sh(f"sha256sum {package} {package.with_name('gvisor.tar.bz2')}").split()[::2])
+    (vm.share / "www/cgi-bin").mkdir()
+    (vm.share / "www/cgi-bin/enrolment").write_text("#!/bin/sh\necho; cat\n")
+    (vm.share / "www/cgi-bin/enrolment").chmod(0o755)
+    sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=ca -keyout /dev/null -out {vm.share}/ca.pem")
+    for file in user_data["write_files"]:
+        text = re.sub("0{64}", lambda _: next(digests), file["content"]).replace(
+            "holdfast_0.1.0_amd64.deb", package.name
+        )
+        text = text.replace("https://packages.example.com", "http://127.0.0.1:81").replace(
+            "control.example.com", "127.0.0.1"
+        )
+        (vm.share / "file").write_text(
+            text.replace("https://tokens.example.com", "http://127.0.0.1:81/cgi-bin")
+        )
+        output(vm, f"install -D -m {file.get('permissions', '0644')} /share/file {file['path']}")
+    output(
+        vm,
+        "cp /share/ca.pem /etc/holdfast/; systemd-run -q busybox httpd -f -p 127.0.0.1:81 -h /share/www; sleep 2",
+    )
+    output(vm, "tar -xf /tools.tar -C /")
+    [[command]] = user_data["runcmd"]
+    joined = vm.run(command, 600)
+    assert joined.returncode == 0 and "falls short of it" in joined.stdout, joined.stdout + joined.stderr
+    assert output(vm, "cat /etc/holdfast/token; stat -c ' %a' /etc/holdfast/token") == "node=vm 600\n"
+    assert "enrolling" in document(vm, "status")["controlPlane"]["identity"]["problem"]
+    refused = vm.run(bundle(vm, "2", DAEMON["runtime"], SETTINGS))
+    assert refused.returncode == 1 and "holdfast.service from elsewhere" in refused.stdout
