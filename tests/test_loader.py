@@ -42,7 +42,10 @@ def vm(busybox_layer, tmp_path_factory):
         for version, runsc in [("1", RUNSC), ("2", RUNSC), ("broken", home / "broken-runsc")]:
             image = sh(f"VERSION={version} RUNSC={runsc} {REPO}/scripts/build-image {BINARY} {home}").strip()
             sh(f"umoci unpack --image {image.removeprefix('oci:')} {guest.share}/{version}")
-        output(guest, BARE_HOST + OUTSIDE)
+        # dnsmasq has one of those libraries too.
+        output(
+            guest, f"{OUTSIDE}until ip netns exec outside ss -lun | grep -q :53; do sleep 1; done{BARE_HOST}"
+        )
         yield guest
 
 
