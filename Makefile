@@ -3,7 +3,7 @@ CARGO ?= cargo
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build deps run run-vm test lint install deb image
+.PHONY: build deps run run-vm test bench lint install deb image
 .NOTPARALLEL:
 
 build:
@@ -30,6 +30,12 @@ test:
 	@$(MAKE) --no-print-directory build
 	$(CARGO) test --release --locked --lib
 	@tests/run $(BINARY) $(PYTEST_ARGS)
+
+# BENCH_ARGS='starts network' chooses groups of rows.
+bench:
+	@scripts/deps bench
+	@$(MAKE) --no-print-directory build
+	@benches/run $(BINARY) $(BENCH_ARGS)
 
 lint:
 	@scripts/deps lint

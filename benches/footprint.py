@@ -1,0 +1,61 @@
+"""What the agent costs when it is idle, and with many sandboxes."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lab import NAME, Agent, Lab, Row
+from starts import HELLO, typical_start
+
+CROWD = 199
+IDLE_SECONDS = 60
+SMALL = ("--ephemeral-storage", "16Mi", "--allow-domain", NAME)
+
+
+def own_processes(agent: Agent) -> list[Path]:
+    """The agent, egressd and the shims."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "exe").readlink() == agent.binary:
+                found.append(process)
+    return found
+
+
+def mebibytes(agent: Agent) -> float:
+    lines = [line for one in own_processes(agent) for line in (one / "smaps_rollup").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+
+
+def cpu_seconds(agent: Agent) -> float:
+    """With that of the programs that they have run."""
+    fields = [(one / "stat").read_text().rsplit(")", 1)[1].split() for one in own_processes(agent)]
+    return sum(int(ticks) for one in fields for ticks in one[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+def idle(lab: Lab) -> Iterator[Row]:
+    with lab.agent() as agent:
+        agent.cli("run", *SMALL, lab.image, "true")
+        time.sleep(15)
+        before = cpu_seconds(agent)
+        time.sleep(IDLE_SECONDS)
+        share, memory = 100 * (cpu_seconds(agent) - before) / IDLE_SECONDS, mebibytes(agent)
+    yield Row("Agent and egressd, idle, with probes running: PSS", memory, "MiB", 24)
+    yield Row("The same: CPU, with the programs that they run", share, "% of a core", 1)
+
+
+def crowd(lab: Lab) -> Iterator[Row]:
+    # The two cannot take turns, so the first is measured both before and after.
+    with lab.agent('sandbox.default_memory_request = "32Mi"\nsandbox.max_output = "1Mi"') as agent:
+        command = [str(word) for word in agent.command("run", *SMALL, lab.image, *HELLO)]
+        before, alone = typical_start(command), mebibytes(agent)
+        for _ in range(CROWD):
+            agent.cli("run", "-d", *SMALL, lab.image, "sleep", "3600")
+        crowded, each = typical_start(command), (mebibytes(agent) - alone) / CROWD
+        agent.stop_all()
+        time.sleep(5)
+        first = (before + typical_start(command)) / 2
+    yield Row("Starting the 200th live sandbox", crowded, "ms", 1.3, "the first", first)
+    yield Row("Our PSS for each further sandbox, shim included", each, "MiB", 1.5)

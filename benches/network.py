@@ -1,0 +1,245 @@
+"""egressd against haproxy and unbound. Each is reached in the same way:
+
+client ─ veth ─ bridge ─┤ gateway: redirect to the listener ├ … dials from the host ─ veth ─ nginx
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import statistics
+from collections.abc import Iterator
+
+from lab import NAME, SERVER, Agent, Command, Lab, Row, in_turns, peer, run, serving, sh, succeeds, wait_for
+
+GIB = 1 << 30
+# The load is one client's, so the allowance for one sandbox is raised.
+SETTINGS = "network.max_dns_queries_per_second = 1000000\nnetwork.max_connections = 65536"
+THREADS = min(len(os.sched_getaffinity(0)), 4)
+PEERS_GATEWAY = """
+    ip netns add gateway; ip netns add theirs
+    ip -n gateway link add br0 up type bridge
+    ip -n gateway address add 10.232.0.1/24 dev br0
+    ip -n gateway link add port up master br0 type veth peer eth0 netns theirs
+    ip -n theirs address add 10.232.0.2/24 dev eth0
+    ip -n theirs link set eth0 up
+    ip -n theirs route add default via 10.232.0.1
+    ip -n gateway link add upstream up type veth peer downstream netns outside
+    ip -n gateway address add 203.0.113.1/24 dev upstream
+    ip -n outside address add 203.0.113.2/24 dev downstream
+    ip -n outside link set downstream up
+    ip netns exec gateway nft 'table ip t { chain c { type nat hook prerouting priority -100;
+        tcp dport 80 redirect to :15080; tcp dport 443 redirect to :15443; }; }'
+    ip netns exec gateway sysctl -qw net.bridge.bridge-nf-call-iptables=0 || :
+"""
+HAPROXY = f"""
+global
+    nbthread {THREADS}
+    maxconn 4096
+defaults
+    timeout client 1h
+    timeout server 1h
+    timeout connect 30s
+    option splice-request
+    option splice-response
+listen http
+    mode http
+    bind :15080 namespace gateway
+    http-request deny unless {{ hdr(host) -i {NAME} }} {{ dst {SERVER} }}
+    http-reuse never
+    server original 0.0.0.0
+listen tls
+    mode tcp
+    bind :15443 namespace gateway
+    tcp-request inspect-delay 10s
+    tcp-request content accept if {{ req.ssl_sni -i {NAME} }} {{ dst {SERVER} }}
+    tcp-request content reject
+    server original 0.0.0.0
+"""
+
+
+def inside(netns: str, *command: object) -> Command:
+    return ["ip", "netns", "exec", netns, *map(str, command)]
+
+
+def unbound(lab: Lab, netns: str, settings: str) -> contextlib.AbstractContextManager[object]:
+    config = lab.home / f"unbound-{netns}.conf"
+    config.write_text(f"""
+        server:
+        username: ""
+        chroot: ""
+        pidfile: ""
+        use-syslog: no
+        num-threads: 1
+        module-config: iterator
+        interface: 0.0.0.0
+        access-control: 0.0.0.0/0 allow
+        so-rcvbuf: 4m
+        {settings}
+    """)
+    return serving(inside(netns, *peer("unbound"), "-d", "-c", config), lab.home / "unbound.log")
+
+
+def build_outside() -> None:
+    """The node's uplink, which every group's agent has."""
+    sh(f"""
+        ip link set lo up
+        mount -t tmpfs tmpfs /run
+        ip netns add outside
+        ip link add uplink up type veth peer eth0 netns outside
+        ip address add 198.51.100.1/24 dev uplink
+        ip -n outside address add {SERVER}/24 dev eth0
+        ip -n outside link set eth0 up
+        sysctl -qw net.ipv4.tcp_tw_reuse=1
+    """)
+
+
+@contextlib.contextmanager
+def servers(lab: Lab) -> Iterator[None]:
+    home = lab.home
+    sh(f"""
+        cd {home}; mkdir -p www; truncate -s {GIB} www/large; echo small >www/small
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={NAME} -keyout key -out cert
+        echo '{SERVER} {NAME}' >hosts; mount --bind hosts /etc/hosts
+    """)
+    temporary = " ".join(
+        f"{kind}_temp_path {home}/tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (home / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {home}/nginx.pid; events {{}}
+        http {{
+            access_log off; sendfile on; {temporary}
+            server {{ listen 80 backlog=4096; listen 443 ssl; ssl_certificate cert; ssl_certificate_key key; root {home}/www; }}
+        }}
+    """)
+    (home / "haproxy.cfg").write_text(HAPROXY)
+    sh(PEERS_GATEWAY)
+    forwarder = 'local-zone: test. nodefault\nforward-zone:\nname: "."\nforward-addr: 203.0.113.2'
+    with (
+        serving(
+            inside("outside", *peer("nginx"), "-e", "stderr", "-c", home / "nginx.conf"), home / "nginx.log"
+        ),
+        serving([*peer("haproxy"), "-f", home / "haproxy.cfg"], home / "haproxy.log"),
+        unbound(lab, "outside", f'local-data: "{NAME}. 600 A {SERVER}"'),
+        unbound(lab, "gateway", forwarder),
+    ):
+        wait_for(lambda: succeeds(inside("theirs", "curl", "--noproxy", "*", "-f", f"{NAME}/small")))
+        yield
+
+
+def take_over(agent: Agent, lab: Lab, netns: str, *policy: str) -> None:
+    """Moves a sandbox's link into a plain namespace, which then has its address and its policy."""
+    sandbox = agent.cli("run", "-d", *policy, lab.image, "sleep", "3600")
+    address = json.loads((agent.state / f"sandboxes/{sandbox}/record.json").read_text())["port"]["address"]
+    sh(f"""
+        ip netns add {netns}
+        nsenter --net={agent.state}/sandboxes/{sandbox}/netns ip link set eth0 netns {netns}
+        ip -n {netns} address add {address}/32 dev eth0
+        ip -n {netns} link set eth0 up
+        ip -n {netns} route add default via 10.231.0.1 dev eth0 onlink
+    """)
+
+
+def megabytes_a_second(netns: str, scheme: str) -> float:
+    report = "%{http_code} %{size_download} %{speed_download}"
+    curl = ["curl", "--noproxy", "*", "-sk", "-o", "/dev/null", "-w", report, f"{scheme}://{NAME}/large"]
+    code, size, speed = run(inside(netns, *curl)).split()
+    if (code, int(size)) != ("200", GIB):
+        raise RuntimeError(f"the download from {netns} gave {size} bytes with status {code}")
+    return float(speed) / 1e6
+
+
+def connections(netns: str, slowest: list[float]) -> float:
+    """How many a second. Their 99th percentile goes to `slowest`, in milliseconds."""
+    flags = ["-t1", "-c16", "-d2s", "--latency", "-H", "Connection: close"]
+    report = run(inside(netns, *peer("wrk"), *flags, f"http://{NAME}/small"))
+    found = re.search(r"99%\s+([\d.]+)(us|ms|s)\b.*Requests/sec:\s+([\d.]+)", report, re.DOTALL)
+    if found is None or "errors" in report or "Non-2xx" in report:
+        raise RuntimeError(f"wrk in {netns}:\n{report}")
+    slowest.append(float(found[1]) * {"us": 0.001, "ms": 1, "s": 1000}[found[2]])
+    return float(found[3])
+
+
+def answers(lab: Lab, netns: str, resolver: str) -> float:
+    (lab.home / "queries").write_text(f"{NAME} A\n")
+    report = run(
+        inside(netns, *peer("dnsperf"), "-s", resolver, "-d", lab.home / "queries", "-l2", "-q64", "-t1")
+    )
+    found = re.search(r"NOERROR \d+ \(100.00%\).*Queries per second:\s+([\d.]+)", report, re.DOTALL)
+    if found is None:
+        raise RuntimeError(f"dnsperf in {netns}:\n{report}")
+    return float(found[1])
+
+
+def download_in(agent: Agent, sandbox: str) -> float:
+    script = f"time wget -qO /dev/null {NAME}/large 2>&1"
+    found = re.match(r"real\s+0m ([\d.]+)s", agent.cli("exec", sandbox, "sh", "-c", script))
+    if found is None:
+        raise RuntimeError("the download failed")
+    return GIB / 1e6 / float(found[1])
+
+
+def network(lab: Lab) -> Iterator[Row]:
+    faster = functools.partial(Row, reach=1, more_is_better=True)
+    sides = ("ours", "theirs")
+    with servers(lab), lab.agent(SETTINGS) as agent:
+        take_over(agent, lab, "ours", "--allow-domain", NAME)
+        # Half of each kind, with the one that matches sorted last.
+        others = [f"--allow-domain=a{n}.example.test" for n in range(127)]
+        others += [f"--allow-cidr=192.0.2.{2 * n}/32,tcp,80" for n in range(128)]
+        take_over(agent, lab, "many", *others, "--allow-domain", NAME)
+
+        for scheme, name in [("http", "HTTP"), ("https", "TLS")]:
+            found = in_turns(7, {side: functools.partial(megabytes_a_second, side, scheme) for side in sides})
+            work = f"Bulk {name} through egressd, from a plain namespace"
+            yield faster(work, found["ours"], "MB/s", peer="haproxy with splice", theirs=found["theirs"])
+
+        slowest: dict[str, list[float]] = {side: [] for side in (*sides, "many")}
+        found = in_turns(
+            7, {side: functools.partial(connections, side, times) for side, times in slowest.items()}
+        )
+        yield faster(
+            "New connections, 16 at a time", found["ours"], "a second", peer="haproxy", theirs=found["theirs"]
+        )
+        ours, theirs = (statistics.median(slowest[side][1:]) for side in sides)
+        yield Row("The same: p99", ours, "ms", 1, "haproxy", theirs)
+        yield Row(
+            "A new connection under 256 rules",
+            1e6 / found["many"],
+            "µs",
+            1.1,
+            "under 1 rule",
+            1e6 / found["ours"],
+        )
+
+        resolvers = {"ours": "10.231.0.1", "many": "10.231.0.1", "theirs": "10.232.0.1"}
+        found = in_turns(
+            7, {side: functools.partial(answers, lab, side, to) for side, to in resolvers.items()}
+        )
+        yield faster(
+            "Cached DNS answers",
+            found["ours"],
+            "a second",
+            peer="unbound, one thread",
+            theirs=found["theirs"],
+        )
+        yield Row(
+            "A DNS answer under 256 rules",
+            1e6 / found["many"],
+            "µs",
+            1.1,
+            "under 1 rule",
+            1e6 / found["ours"],
+        )
+
+        policies = {"strict": ["--allow-domain", NAME], "none": []}
+        sandboxes = {
+            name: agent.cli("run", "-d", *flags, lab.image, "sleep", "3600")
+            for name, flags in policies.items()
+        }
+        found = in_turns(
+            5, {name: functools.partial(download_in, agent, one) for name, one in sandboxes.items()}
+        )
+        work = "A download inside a sandbox, strict policy"
+        yield Row(work, found["strict"], "MB/s", 0.9, "with no policy", found["none"], more_is_better=True)
