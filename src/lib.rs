@@ -42,6 +42,8 @@ mod node;
 
 mod upkeep;
 
+mod warm_pool;
+
 mod wire;
 
 mod report;

@@ -10,9 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    capability::{Key, Snapshot},
+    capability::{Key, Platform, Snapshot},
     config::Config,
     host::{blocking, facts, hardware, layout::Layout, process},
+    image::Format,
     probe::{Book, Probes},
     profile::{Fit, Fleet},
     sandbox::{Archive, Machine, Manager},
@@ -115,6 +116,11 @@ impl Node {
         let mut labels = self.config.labels.clone();
         labels.extend(self.fit().into_iter().flat_map(|fit| fit.labels(self.config.domain())));
         labels
+    }
+
+    /// What an image is cached as.
+    pub fn image_format(&self) -> Format {
+        if self.book.snapshot().has(Platform::ErofsLower) { Format::Erofs } else { Format::Directory }
     }
 
     pub fn ready_after(&self) -> Option<Duration> {

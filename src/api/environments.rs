@@ -7,9 +7,8 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, check_labels, internal, pages};
 use crate::{
-    capability::Platform,
     host::{blocking, clock, facts},
-    image::{DockerConfig, Format, Hold, Image, Reference},
+    image::{DockerConfig, Hold, Image, Reference},
     input::text::{clip, printable, quoted},
     sandbox::Environment,
     wire::{
@@ -41,11 +40,7 @@ impl Api {
         let reference = Reference::parse(text, Path::exists)
             .map_err(|cause| Status::invalid_argument(format!("{about}: {cause}")))?;
         self.warmed_up().await?;
-        let format = if self.node.book.snapshot().has(Platform::ErofsLower) {
-            Format::Erofs
-        } else {
-            Format::Directory
-        };
+        let format = self.node.image_format();
 
         let turn = IMPORTS.acquire().await;
         let (node, text, progress) =

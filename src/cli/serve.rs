@@ -17,7 +17,7 @@ use crate::{
         kubernetes::{self, Publisher},
         log, systemd,
     },
-    upkeep,
+    upkeep, warm_pool,
 };
 
 #[derive(clap::Args)]
@@ -31,6 +31,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     // All that can be wrong with the input is found before anything is changed.
     let config = node::named(Config::load(arguments.config.as_deref())?);
     let link = Link::new(&config)?;
+    warm_pool::spec(&config)?;
     node::require_root()?;
     let clients = tls::Listener::for_clients(&config)?;
     let cluster = tls::Listener::for_the_cluster(&config, link.as_deref())?;
@@ -99,5 +100,6 @@ async fn once_ready(node: Arc<Node>) {
         snapshot.observations.len()
     );
     upkeep::start(&node);
+    tokio::spawn(warm_pool::keep(node.clone()));
     systemd::keep_informed(node).await;
 }

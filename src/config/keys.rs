@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Config, MIN_STORAGE_LIMIT, values as v};
+use super::{Config, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, values as v};
 use crate::{
     capability::Extension,
     input::{
         document::{InputError, Node},
-        quantity::MIB,
+        quantity::{MIB, parse_cpu},
         text::printable,
     },
 };
@@ -50,6 +50,11 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "sandbox.max_output" => sandbox.max_output = read(v::size(MIB)),
     "sandbox.allow_host_network" => sandbox.allow_host_network = read(v::flag),
     "sandbox.allow_host_mounts" => sandbox.allow_host_mounts = read_list(v::path),
+    "warm_pool.size" => warm_pool.size = read(v::number(0..=256)),
+    "warm_pool.image" => warm_pool.image = read(v::optional(|text| Ok(text.to_owned()))),
+    "warm_pool.memory" => warm_pool.memory = read(v::optional(v::size(MIN_MEMORY_LIMIT))),
+    "warm_pool.ephemeral_storage" => warm_pool.ephemeral_storage = read(v::optional(v::size(MIN_STORAGE_LIMIT))),
+    "warm_pool.cpu" => warm_pool.cpu = read(v::optional(parse_cpu)),
     "retention.time" => retention.time = read(v::duration),
     "retention.size" => retention.size = read(v::size(MIB)),
     "images.max_unpacked_size" => images.max_unpacked_size = read(v::size(MIB)),

@@ -52,6 +52,7 @@ pub struct Config {
     pub capacity: Capacity,
     pub capacity_group: CapacityGroup,
     pub sandbox: Sandbox,
+    pub warm_pool: WarmPool,
     pub retention: Retention,
     pub images: Images,
     pub network: Network,
@@ -100,6 +101,15 @@ pub struct Sandbox {
     pub max_output: u64,
     pub allow_host_network: bool,
     pub allow_host_mounts: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct WarmPool {
+    pub size: usize,
+    pub image: Option<String>,
+    pub memory: Option<u64>,
+    pub ephemeral_storage: Option<u64>,
+    pub cpu: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -204,6 +214,7 @@ impl Config {
                 allow_host_network: false,
                 allow_host_mounts: Vec::new(),
             },
+            warm_pool: WarmPool::default(),
             retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
             images: Images {
                 max_unpacked_size: 32 * GIB,
@@ -267,6 +278,10 @@ impl Config {
 
         if self.capacity_group.id.is_some() && self.capacity_group.file.is_none() {
             return Err(("capacity_group.id", "also set capacity_group.file, which describes it".into()));
+        }
+
+        if self.warm_pool.size > 0 && self.warm_pool.image.is_none() {
+            return Err(("warm_pool.size", "also set warm_pool.image".into()));
         }
 
         self.control_plane.check()

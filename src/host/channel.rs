@@ -50,6 +50,11 @@ pub fn inherited_listener() -> Result<UnixListener> {
     Ok(std::io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
+/// For async code.
+pub fn adopt_socket(socket: UnixStream) -> std::io::Result<tokio::net::UnixStream> {
+    socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket))
+}
+
 /// Sends a request and returns the reply, with the connection for whatever follows it.
 pub fn call<R: DeserializeOwned>(
     path: &Path,

@@ -179,16 +179,22 @@ pub fn programs() -> Result<Vec<std::path::PathBuf>> {
 
 /// Runs `work` on a thread that ends with it, so that it may change that thread's namespaces.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    side_by_side(|| Ok(()), work)
+}
+
+/// Runs `own` on this thread and `other` on a new one, each to its end whatever becomes of the other.
+pub fn side_by_side<T: Send>(
+    own: impl FnOnce() -> Result<()>,
+    other: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     let runtime = tokio::runtime::Handle::try_current().ok();
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, || {
             let _entered = runtime.as_ref().map(tokio::runtime::Handle::enter);
-            work()
+            other()
         });
-        thread
-            .context("cannot start a thread")?
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let thread = thread.context("cannot start a thread")?;
+        own().and(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 

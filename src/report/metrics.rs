@@ -81,6 +81,14 @@ fn describe_node(page: &mut Page, status: &Status) {
         "The sandboxes on record",
         states.map(|(state, count)| (label("state", state), count as u64)),
     );
+    if let Some(pool) = &status.warm_pool {
+        page.gauge("warm_pool_ready", "Sandboxes that are booted and wait for a claim", pool.ready as u64);
+        page.0.register(
+            "warm_pool_claims",
+            "Sandboxes that started in one of them",
+            ConstCounter::new(pool.claims),
+        );
+    }
     if let Some(cluster) = &status.kubernetes {
         page.gauge(
             "kubernetes_connected",

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     capability::{Observation, Snapshot, admission::Resources},
-    host::clock,
+    host::{clock, lock},
     node::Node,
     probe::MAX_TRANSITIONS,
     profile::Fit,
@@ -40,6 +40,8 @@ pub struct Status {
     pub capabilities: Vec<Capability>,
     pub capacity: Capacity,
     pub sandboxes: Sandboxes,
+    /// Absent while `warm_pool.size` is 0.
+    pub warm_pool: Option<WarmPool>,
     /// Absent on a stand-alone node.
     pub control_plane: Option<ControlPlane>,
     /// Absent outside Kubernetes.
@@ -95,6 +97,17 @@ pub struct Sandboxes {
     pub starting: usize,
     pub active: usize,
     pub stopped: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct WarmPool {
+    pub size: usize,
+    pub ready: usize,
+    /// Since the agent started.
+    pub claims: u64,
+    /// Why it is not being filled.
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -234,6 +247,12 @@ impl Status {
                 slots: room.slots,
             },
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
+            warm_pool: Some(node.config.warm_pool.size).filter(|size| *size > 0).map(|size| WarmPool {
+                size,
+                ready: node.sandboxes.spares_ready(),
+                claims: node.sandboxes.tally.warm_starts.get(),
+                problem: lock(&node.sandboxes.pool.trouble).clone(),
+            }),
             control_plane: link.map(|link| control_plane(node, link, &records)),
             warnings: [
                 warnings(node, &budget, &room, &records),

@@ -7,7 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Claim, Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount};
+use super::{
+    Claim, Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount, supervise::Beginning,
+};
 use crate::{
     capability::{
         Fault, Snapshot,
@@ -39,6 +41,32 @@ impl Order {
     pub fn self_test(spec: Spec) -> Self {
         Self::new(spec, None)
     }
+
+    /// With no place on the host yet.
+    pub(super) fn into_record(self) -> Result<Record> {
+        let (Self { spec, environment, namespace, labels, mounts, claim, .. }, now) =
+            (self, clock::unix_millis());
+        Ok(Record {
+            id: facts::random_id(),
+            namespace,
+            labels,
+            environment,
+            allocation: claim.as_deref().map(Claim::allocation),
+            is_spare: false,
+            spec,
+            mounts,
+            port: None,
+            cgroup: None,
+            phase: Phase::Starting,
+            stop_requested: false,
+            troubles: Vec::new(),
+            released: false,
+            version: 1,
+            boot_id: Some(facts::boot_id()?),
+            created_ms: now,
+            updated_ms: now,
+        })
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +91,10 @@ pub enum CreateError {
     Host(#[from] anyhow::Error),
 }
 
+fn lacks(name: String, wanted_for: &'static str, fault: Fault) -> Refusal {
+    Refusal::Capability { name, wanted_for, explanation: format!("{}. To mend: {}", fault.seen, fault.mend) }
+}
+
 impl Manager {
     pub fn is_draining(&self) -> bool {
         self.draining.load(Ordering::SeqCst)
@@ -83,11 +115,27 @@ impl Manager {
         kept.context("that is in effect, but a restart of the agent would undo it")
     }
 
+    /// With the warm pool's share taken.
     pub fn room(&self) -> Result<Room> {
+        self.room_with(self.spares().iter().map(|spare| spare.record()).collect(), 0)
+    }
+
+    /// As it would be with no warm pool, which gives way to any work.
+    pub fn room_for_work(&self) -> Result<Room> {
+        let booted = self
+            .spares()
+            .into_iter()
+            .map(|spare| spare.record())
+            .filter(|spare| spare.phase == Phase::Active);
+        let reserved = booted.filter_map(|spare| spare.spec.storage_limit).sum();
+        self.room_with(Vec::new(), reserved)
+    }
+
+    fn room_with(&self, mut held: Vec<Arc<Record>>, reclaimable_bytes: u64) -> Result<Room> {
         // Three for the probes' namespaces and one for a self-test.
         const OWN_PORTS: usize = 4;
         let (budget, config) = (self.machine.budget()?, &self.machine.config);
-        let held: Vec<_> = self.records().into_iter().filter(|record| !record.released).collect();
+        held.extend(self.records().into_iter().filter(|record| !record.released));
         // A sandbox that is starting may not have taken its share of the disk yet.
         let starting = held.iter().filter(|record| record.phase == Phase::Starting);
         let promised: u64 = starting.filter_map(|record| record.spec.storage_limit).sum();
@@ -100,7 +148,9 @@ impl Manager {
         Ok(Room {
             allocatable: budget.allocatable,
             committed: held.iter().map(|record| record.spec.charge).sum(),
-            free_disk_bytes: budget.free_disk_bytes.saturating_sub(promised).saturating_sub(output),
+            free_disk_bytes: (budget.free_disk_bytes + reclaimable_bytes)
+                .saturating_sub(promised)
+                .saturating_sub(output),
             slots: config.capacity.max_sandboxes.min(self.machine.network.capacity() as usize - OWN_PORTS),
             slots_used: held.len(),
         })
@@ -121,33 +171,36 @@ impl Manager {
     }
 
     fn judge(&self, spec: &Spec, format: Option<Format>, snapshot: &Snapshot) -> Result<Room, CreateError> {
-        let lacks = |name: String, wanted_for, fault: Fault| Refusal::Capability {
-            name,
-            wanted_for,
-            explanation: format!("{}. To mend: {}", fault.seen, fault.mend),
-        };
-        if self.is_draining() {
-            return Err(Refusal::Draining.into());
-        }
-        self.machine.runtime.peek().map_err(|fault| lacks("runsc".into(), "every sandbox", fault))?;
-        self.check_state_dir().map_err(|fault| lacks("a usable state_dir".into(), "every sandbox", fault))?;
+        self.check_node()?;
         let admit =
             |room: Room| admission::admit(&spec.needs(format), spec.charge, snapshot, &room).map(|()| room);
-        let room = self.room()?;
+        let room = self.room_for_work()?;
         let room = match admit(room) {
             Err(_) if admit(Room { free_disk_bytes: u64::MAX, ..room }).is_ok() => {
                 self.make_room(spec.charge.ephemeral_storage_bytes);
-                admit(self.room()?)
+                admit(self.room_for_work()?)
             }
             judged => judged,
         }?;
-        match spec.controllers().find(|(name, _)| !self.machine.has_controller(name)) {
-            Some((name, wanted_for)) => {
-                Err(lacks(format!("the cgroup v2 {name} controller"), wanted_for, cgroup::why_missing(name))
-                    .into())
-            }
-            None => Ok(room),
+        Ok(self.check_controllers(spec).map(|()| room)?)
+    }
+
+    /// Whether it takes any sandbox at all.
+    pub(super) fn check_node(&self) -> Result<(), Refusal> {
+        if self.is_draining() {
+            return Err(Refusal::Draining);
         }
+        self.machine.runtime.peek().map_err(|fault| lacks("runsc".into(), "every sandbox", fault))?;
+        self.check_state_dir().map_err(|fault| lacks("a usable state_dir".into(), "every sandbox", fault))
+    }
+
+    pub(super) fn check_controllers(&self, spec: &Spec) -> Result<(), Refusal> {
+        spec.controllers().find(|(name, _)| !self.machine.has_controller(name)).map_or(
+            Ok(()),
+            |(name, wanted_for)| {
+                Err(lacks(format!("the cgroup v2 {name} controller"), wanted_for, cgroup::why_missing(name)))
+            },
+        )
     }
 
     /// Whether a sandbox could be recorded now.
@@ -158,10 +211,14 @@ impl Manager {
 
     /// Admits and records a sandbox, which then starts in the background. A self-test is what
     /// earns a capability, so it is not held to the snapshot, and the reserve pays for it.
-    pub fn create(self: &Arc<Self>, order: Order, snapshot: &Snapshot) -> Result<Arc<Sandbox>, CreateError> {
-        let Order { mut spec, environment, namespace, labels, mounts, handover, claim } = order;
-        let image = environment.as_ref().map(|environment| &environment.image);
-        let workload = spec.workload(image, handover).map_err(CreateError::Invalid)?;
+    pub fn create(
+        self: &Arc<Self>,
+        mut order: Order,
+        snapshot: &Snapshot,
+    ) -> Result<Arc<Sandbox>, CreateError> {
+        let (handover, claim) = (std::mem::take(&mut order.handover), order.claim.clone());
+        let image = order.environment.as_ref().map(|environment| &environment.image);
+        let workload = order.spec.workload(image, handover).map_err(CreateError::Invalid)?;
         let gone = "its image is no longer cached; create the environment again";
         let _cached = image.map(|image| self.machine.images.cache.hold(image).context(gone)).transpose()?;
         let _one_at_a_time = lock(&self.admitting);
@@ -174,40 +231,42 @@ impl Manager {
             }
             self.admit_claim(claim)?;
         }
-        if let Some(image) = image {
-            spec.fit_storage(self.check(&spec, Some(image.format), snapshot)?.free_disk_bytes);
-        }
+        let Some(format) = image.map(|image| image.format) else {
+            return self.begin(order.into_record()?, Beginning::Cold(workload), claim);
+        };
+        let room = self.check(&order.spec, Some(format), snapshot)?;
+        order.spec.fit_storage(room.free_disk_bytes);
+        let mut record = order.into_record()?;
+        let Some(status) = self.claim_spare(&mut record, snapshot)? else {
+            self.give_way(&record.spec, snapshot)?;
+            return self.begin(record, Beginning::Cold(workload), claim);
+        };
+        let sandbox = self.enrol(record, Beginning::Warm(workload, status), claim);
+        // It may have asked for more than its spare was charged.
+        self.shed_spares();
+        Ok(sandbox)
+    }
 
-        let (machine, id, now) = (&self.machine, facts::random_id(), clock::unix_millis());
-        let boot_id = facts::boot_id()?;
+    /// Gives an admitted record its place on the host, and stores it. The caller holds the admission lock.
+    pub(super) fn begin(
+        self: &Arc<Self>,
+        mut record: Record,
+        beginning: Beginning,
+        claim: Option<Arc<Claim>>,
+    ) -> Result<Arc<Sandbox>, CreateError> {
+        let (machine, is_self_test) = (&self.machine, record.is_self_test());
         let parent = machine
             .cgroups
             .as_ref()
-            .map(|tree| if image.is_some() { tree.sandboxes() } else { tree.self_tests() });
-        let sees_target = image.is_none() || machine.config.network.expose_test_target;
-        let linked = Some(spec.request.policy.clone()).filter(|_| spec.has_link());
-        let record = Record {
-            port: linked
-                .map(|policy| machine.network.reserve(policy, sees_target, image.map(|_| id.clone())))
-                .transpose()?,
-            cgroup: parent.filter(cgroup::Group::exists).map(|parent| parent.child(&id)),
-            id,
-            namespace,
-            labels,
-            environment,
-            allocation: claim.as_deref().map(Claim::allocation),
-            spec,
-            mounts,
-            phase: Phase::Starting,
-            stop_requested: false,
-            troubles: Vec::new(),
-            released: false,
-            version: 1,
-            boot_id: Some(boot_id),
-            created_ms: now,
-            updated_ms: now,
-        };
+            .map(|tree| if is_self_test { tree.self_tests() } else { tree.sandboxes() });
+        record.cgroup = parent.filter(cgroup::Group::exists).map(|parent| parent.child(&record.id));
+        if record.spec.has_link() {
+            let sees_target = is_self_test || machine.config.network.expose_test_target;
+            let (policy, log) =
+                (record.spec.request.policy.clone(), (!is_self_test).then(|| record.id.clone()));
+            record.port = Some(machine.network.reserve(policy, sees_target, log)?);
+        }
         self.archive.begin(&record).inspect_err(|_| drop(machine.release(&record)))?;
-        Ok(self.enrol(record, Some(workload), claim))
+        Ok(self.enrol(record, beginning, claim))
     }
 }

@@ -59,7 +59,7 @@ impl Manager {
     pub fn cached_images(&self) -> Result<Vec<Cached>> {
         let store = &self.archive.store;
         let (names, environments) = (store.all::<names::Resolved>()?, store.all::<Environment>()?);
-        let records = self.records();
+        let records: Vec<_> = self.all().iter().map(|sandbox| sandbox.record()).collect();
         let describe = |entry: Entry| {
             let is_it = |image: &Image| image.id == entry.id && image.format == entry.format;
             let running = records.iter().filter(|record| !record.released && record.images().any(is_it));
@@ -69,7 +69,9 @@ impl Manager {
                     .filter(|name| name.image.id == entry.id)
                     .map(|name| name.reference.clone())
                     .collect(),
-                sandboxes: running.map(|record| record.id.clone()).collect(),
+                sandboxes: running
+                    .map(|record| if record.is_spare { "warm-pool" } else { &record.id }.to_owned())
+                    .collect(),
                 environments: environments
                     .iter()
                     .filter(|one| is_it(&one.image))
@@ -140,7 +142,7 @@ impl Manager {
     /// Whether this much is free for new work, once as many unused images have gone as that takes.
     /// None goes for a wish that all of them could not meet.
     pub(super) fn make_room(&self, bytes: u64) -> bool {
-        let free = || self.room().map_or(0, |room| room.free_disk_bytes);
+        let free = || self.room_for_work().map_or(0, |room| room.free_disk_bytes);
         if free() < bytes {
             let unused = self.unused_images(Duration::ZERO);
             if free().saturating_add(unused.iter().map(Entry::size).sum()) >= bytes {

@@ -1,7 +1,7 @@
 //! Making one sandbox on the host, and unmaking it. All of this blocks.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     os::unix::net::UnixStream,
     path::PathBuf,
     sync::{Arc, Mutex},
@@ -27,7 +27,7 @@ use crate::{
         clock, facts, files,
         layout::Layout,
         lock, mount,
-        network::{Netns, Network, Port},
+        network::{FOREIGN_CHANGE, Netns, Network, Port},
         process,
     },
     image::Images,
@@ -124,9 +124,6 @@ impl Machine {
             group.create()?;
             group.limit(limits(record, group))?;
         }
-        let image = record.image().map(|image| self.images.cache.mount(image)).transpose()?;
-        let helper = self.helper_layer()?;
-        let lowers: Vec<_> = [&helper].into_iter().chain(&image).map(PathBuf::as_path).collect();
         let (network, name_servers) = match &record.port {
             Some(_) => ("--network=sandbox", vec![self.network.gateway_address().into()]),
             None if record.spec.request.host_network => {
@@ -134,16 +131,11 @@ impl Machine {
             }
             None => ("--network=none", vec![Ipv4Addr::LOCALHOST.into()]),
         };
-        root.build(record, &lowers, &name_servers)?;
         let sources: Vec<_> = mounts::views(dir, record.mounts.len()).collect();
-        for (mount, view) in record.mounts.iter().zip(&sources) {
-            let source = match &mount.source {
-                Source::Image(image) => self.images.cache.mount(image)?,
-                Source::Host(dir) => dir.clone(),
-            };
-            mount::bind_read_only(&source, view)?;
-        }
-        record.port.as_ref().map(|port| self.connect(port, &netns)).transpose()?;
+        process::side_by_side(
+            || self.mount(record, &root, &sources, &name_servers),
+            || record.port.as_ref().map(|port| self.connect(port, &netns)).transpose().map(drop),
+        )?;
         files::write(
             &dir.join("config.json"),
             serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns, &sources)?)?,
@@ -155,6 +147,7 @@ impl Machine {
             flags: runsc.flags.iter().cloned().chain([network.into()]).collect(),
             cgroup: record.cgroup.clone(),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
+            is_spare: record.is_spare,
             max_output_bytes: self.config.sandbox.max_output,
             lease_deadline: match claim {
                 Some(claim) => lock(&claim.lease).0,
@@ -173,6 +166,49 @@ impl Machine {
         }
         self.verify(record, status).context("its limits could not be verified")?;
         shim.watch()
+    }
+
+    /// The root, and at `views` what is to be mounted in it.
+    fn mount(&self, record: &Record, root: &Root, views: &[PathBuf], name_servers: &[IpAddr]) -> Result<()> {
+        let image = record.image().map(|image| self.images.cache.mount(image)).transpose()?;
+        let helper = self.helper_layer()?;
+        let lowers: Vec<_> = [&helper].into_iter().chain(&image).map(PathBuf::as_path).collect();
+        root.build(record, &lowers, name_servers)?;
+        for (mount, view) in record.mounts.iter().zip(views) {
+            let source = match &mount.source {
+                Source::Image(image) => self.images.cache.mount(image)?,
+                Source::Host(dir) => dir.clone(),
+            };
+            mount::bind_read_only(&source, view)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a spare the policy and the lease of the `record` that has claimed it. The rest is as for
+    /// [`Self::boot`].
+    pub(super) fn assign(
+        &self,
+        record: &Record,
+        status: shim::Status,
+        claim: Option<&Claim>,
+    ) -> Result<(shim::Status, UnixStream)> {
+        let shim = self.shim(&record.id);
+        if let Some(port) = &record.port {
+            self.network.change_policy(port)?;
+            self.egressd.add(port)?;
+        }
+        let deadline = claim.and_then(|claim| lock(&claim.lease).0);
+        deadline.map(|deadline| shim.begin_lease(deadline)).transpose()?;
+        self.verify_spare(record, status).context("its limits could not be verified")?;
+        shim.watch()
+    }
+
+    /// Nothing has watched over it since its boot.
+    pub(super) fn verify_spare(&self, record: &Record, status: shim::Status) -> Result<()> {
+        if let Some(port) = &record.port {
+            ensure!(self.network.vouches_for(port)? == Some(true), FOREIGN_CHANGE);
+        }
+        self.verify(record, status)
     }
 
     /// Reads the limits back from the kernel.

@@ -15,12 +15,13 @@ use tokio::sync::{Semaphore, watch};
 use super::{
     Archive, Claim, Machine, Record, Sandbox,
     allocations::{Allocations, Sequence},
+    pool::Pool,
     retention::{self, Ended},
+    supervise::Beginning,
     tally::Tally,
 };
 use crate::{
     capability::{Platform, Snapshot, vigil::Trouble},
-    guest::protocol::Workload,
     host::{blocking, lock},
     input::text::quoted,
 };
@@ -39,6 +40,7 @@ pub enum LookupError {
 pub struct Manager {
     pub machine: Machine,
     pub tally: Tally,
+    pub pool: Pool,
     pub(super) archive: Archive,
     pub(super) boots: Semaphore,
     pub(super) allocations: Allocations,
@@ -62,6 +64,7 @@ impl Manager {
             draining: machine.layout.drain_marker().exists().into(),
             machine,
             tally: Tally::default(),
+            pool: Pool::default(),
             archive,
             boots: Semaphore::new(CONCURRENT_BOOTS),
             allocations: Allocations::default(),
@@ -73,21 +76,20 @@ impl Manager {
             closed: AtomicBool::new(false),
             checking: Mutex::default(),
         });
-        records.into_iter().for_each(|record| drop(manager.enrol(record, None, None)));
+        records.into_iter().for_each(|record| drop(manager.enrol(record, Beginning::Adopted, None)));
         manager
     }
 
-    /// With a `workload` the sandbox is new. Without, an earlier agent made it.
     pub(super) fn enrol(
         self: &Arc<Self>,
         record: Record,
-        workload: Option<Workload>,
+        beginning: Beginning,
         claim: Option<Arc<Claim>>,
     ) -> Arc<Sandbox> {
         let sandbox = Sandbox::new(record, claim, self);
         lock(&self.register).insert(sandbox.record().id.clone(), sandbox.clone());
         self.changed.send_if_modified(|()| !sandbox.record().unsent().is_empty());
-        tokio::spawn(sandbox.clone().supervise(self.clone(), workload));
+        tokio::spawn(sandbox.clone().supervise(self.clone(), beginning));
         sandbox
     }
 
@@ -106,7 +108,7 @@ impl Manager {
                 self.machine.network.adopt(port);
                 self.machine.network.build().ok();
             }
-            self.enrol(record, None, None);
+            self.enrol(record, Beginning::Adopted, None);
         }
         tracing::info!("the database is in order again");
         Ok(())
@@ -128,7 +130,7 @@ impl Manager {
 
     /// The users' sandboxes, ended ones included.
     pub fn records(&self) -> Vec<Arc<Record>> {
-        self.all().iter().map(|sandbox| sandbox.record()).filter(|record| !record.is_self_test()).collect()
+        self.all().iter().map(|sandbox| sandbox.record()).filter(|record| record.is_listed()).collect()
     }
 
     /// By its id, its allocation's id, or the start of its id.
@@ -140,8 +142,7 @@ impl Manager {
         let register = lock(&self.register);
         let from_there =
             register.range(id.to_owned()..).take_while(|(known, _)| !id.is_empty() && known.starts_with(id));
-        let mut found =
-            from_there.map(|(_, sandbox)| sandbox).filter(|sandbox| !sandbox.record().is_self_test());
+        let mut found = from_there.map(|(_, sandbox)| sandbox).filter(|sandbox| sandbox.record().is_listed());
         match (found.next(), found.next()) {
             (Some(sandbox), None) => Ok(sandbox.clone()),
             (None, _) => Err(LookupError::Unknown(quoted(id))),
@@ -188,7 +189,11 @@ impl Manager {
         self.closed.store(true, Ordering::SeqCst);
         // An admission or a repair that is under way would make things anew after they are dismantled.
         let manager = self.clone();
-        blocking(move || drop((lock(&manager.checking), lock(&manager.admitting)))).await;
+        blocking(move || {
+            drop((lock(&manager.checking), lock(&manager.admitting)));
+            manager.dismiss_spares();
+        })
+        .await;
         let sandboxes = self.all();
         let settled = async {
             for sandbox in &sandboxes {

@@ -22,6 +22,7 @@ pub mod mounts;
 pub mod outbox;
 pub mod output;
 pub mod output_pin;
+mod pool;
 mod record;
 mod retention;
 mod root;

@@ -90,6 +90,9 @@ pub struct Record {
     /// Present if it was made through `NodeLifecycle`.
     #[serde(default)]
     pub allocation: Option<Allocation>,
+    /// It is in the warm pool, and is nobody's yet.
+    #[serde(default)]
+    pub is_spare: bool,
     pub spec: Spec,
     /// What its request's mounts came to.
     #[serde(default)]
@@ -122,6 +125,11 @@ impl Document for Record {
 impl Record {
     pub fn is_self_test(&self) -> bool {
         self.environment.is_none()
+    }
+
+    /// Whether it is a user's, and not the agent's own.
+    pub fn is_listed(&self) -> bool {
+        !self.is_self_test() && !self.is_spare
     }
 
     /// What the control plane knows it by.

@@ -12,18 +12,15 @@ use std::{
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{
-        UnixStream,
-        unix::{OwnedReadHalf, OwnedWriteHalf},
-    },
+    net::unix::{OwnedReadHalf, OwnedWriteHalf},
     sync::OwnedSemaphorePermit,
     time::timeout,
 };
 
-use super::{Phase, Sandbox};
+use super::Sandbox;
 use crate::{
     guest::protocol::{CHUNK_BYTES, Message},
-    host::blocking,
+    host::{blocking, channel::adopt_socket},
     input::text::{clip, printable},
 };
 
@@ -78,17 +75,14 @@ impl Sandbox {
     pub async fn open_session(self: &Arc<Self>, to_workload: bool) -> Result<Session> {
         let place = self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?;
         // The boot has a time limit of its own.
-        self.watch_record().wait_for(|record| record.phase != Phase::Starting).await.ok();
+        self.started().await;
         self.why_not_running().map_or(Ok(()), Err)?;
         let shim = self.shim.clone();
         let opened = blocking(move || {
             let ((main, their_main), (side, their_side)) =
                 (net::UnixStream::pair()?, net::UnixStream::pair()?);
             shim.open_session([their_main.as_fd(), their_side.as_fd()], to_workload)?;
-            let adopt = |socket: net::UnixStream| {
-                socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket))
-            };
-            anyhow::Ok((adopt(main)?.into_split(), adopt(side)?.into_split().1))
+            anyhow::Ok((adopt_socket(main)?.into_split(), adopt_socket(side)?.into_split().1))
         });
         match opened.await {
             Ok(((replies, requests), side)) => Ok(Session {

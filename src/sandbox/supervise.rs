@@ -19,12 +19,13 @@ use super::{
     allocations::{Allocation, Sequence},
     audit, output,
     output_pin::Pin,
+    pool::{Basis, Spare},
     shim::{Shim, Status},
 };
 use crate::{
     capability::vigil::Trouble,
     guest::protocol::Workload,
-    host::{blocking, clock, lock},
+    host::{blocking, channel::adopt_socket, clock, lock},
     input::text::{printable, without_quotations},
 };
 
@@ -33,6 +34,16 @@ const SIGTERM: i32 = 15;
 const KILL_TIME: Duration = Duration::from_secs(90);
 const RELEASE_RETRY: Duration = Duration::from_secs(10);
 
+/// How a sandbox comes into this agent's care.
+pub(super) enum Beginning {
+    Cold(Workload),
+    /// In a spare, which has booted already.
+    Warm(Workload, Status),
+    Spare(Basis),
+    /// An earlier agent made it.
+    Adopted,
+}
+
 pub struct Sandbox {
     record: watch::Sender<Arc<Record>>,
     /// Fires on new output, and on each change of the record.
@@ -40,6 +51,8 @@ pub struct Sandbox {
     kill: CancellationToken,
     /// Its processes are gone or going, and it is about to be released.
     ending: CancellationToken,
+    /// It was a spare, and another `Sandbox` has taken its place.
+    pub(super) claimed: CancellationToken,
     pub(super) shim: Shim,
     pub(super) sessions: Arc<Semaphore>,
     /// The request that this agent made it for, if it is an allocation.
@@ -65,6 +78,7 @@ impl Sandbox {
             sessions: Arc::new(Semaphore::new(super::session::MAX_SESSIONS)),
             kill: CancellationToken::new(),
             ending: CancellationToken::new(),
+            claimed: CancellationToken::new(),
             claim,
             renewing: Arc::default(),
             archive: manager.archive.clone(),
@@ -140,6 +154,15 @@ impl Sandbox {
         }
     }
 
+    /// Waits for nothing.
+    pub(super) fn kill(&self) {
+        self.kill.cancel();
+    }
+
+    pub(super) fn is_killed(&self) -> bool {
+        self.kill.is_cancelled()
+    }
+
     pub async fn signal(&self, signal: i32) -> Result<()> {
         ensure!(self.record().phase == Phase::Active, "the sandbox is not running");
         let shim = self.shim.clone();
@@ -180,7 +203,7 @@ impl Sandbox {
             *lock(&sandbox.updated) = (clock::uptime(), Duration::ZERO);
             sandbox.publish(record);
             sandbox.activity.send_replace(());
-            sandbox.changed.send_if_modified(|()| is_news && !before.is_self_test());
+            sandbox.changed.send_if_modified(|()| is_news && before.is_listed());
         })
         .await;
     }
@@ -201,14 +224,20 @@ impl Sandbox {
         self.record.send_replace(Arc::new(record));
     }
 
-    /// With a `workload` the sandbox is new. Without, an earlier agent made it.
-    pub(super) async fn supervise(self: Arc<Self>, manager: Arc<Manager>, workload: Option<Workload>) {
-        let (record, adopted) = (self.record(), workload.is_none());
+    pub(super) async fn supervise(self: Arc<Self>, manager: Arc<Manager>, beginning: Beginning) {
+        let (record, adopted) = (self.record(), matches!(beginning, Beginning::Adopted));
         if record.ending().is_none() {
-            let running = match workload {
-                Some(workload) => self.launch(&manager, workload).await.map(Some),
-                None => self.adopt().await,
+            let running = match beginning {
+                Beginning::Cold(workload) => self.launch(&manager, Some(workload)).await.map(Some),
+                Beginning::Warm(workload, status) => {
+                    self.take_over(&manager, workload, status).await.map(Some)
+                }
+                Beginning::Spare(basis) => self.stand_by(&manager, basis).await.map(|()| None),
+                Beginning::Adopted => self.adopt().await,
             };
+            if self.claimed.is_cancelled() {
+                return;
+            }
             let failure = match running {
                 Ok(Some(watched)) => self.attend(&manager, watched).await.err(),
                 other => other.err(),
@@ -223,27 +252,64 @@ impl Sandbox {
                 tokio::time::sleep(RELEASE_RETRY).await;
             }
         }
-        if adopted && record.is_self_test() {
+        if record.is_spare || (adopted && record.is_self_test()) {
+            manager.pool.shrank.notify_one();
             blocking(move || manager.forget(&record.id)).await.ok();
         }
+    }
+
+    fn go_on(&self) -> Result<()> {
+        (!self.is_killed()).then_some(()).context("it was stopped before it started")
     }
 
     async fn launch(
         self: &Arc<Self>,
         manager: &Arc<Manager>,
-        workload: Workload,
+        workload: Option<Workload>,
     ) -> Result<(Status, UnixStream)> {
         let _turn = manager.boots.acquire().await;
         let (sandbox, manager) = (self.clone(), manager.clone());
         blocking(move || {
-            let go_on =
-                || (!sandbox.kill.is_cancelled()).then_some(()).context("it was stopped before it started");
-            go_on()?;
+            sandbox.go_on()?;
             let watched = manager.machine.boot(&sandbox.record(), sandbox.claim.as_deref())?;
-            go_on()?;
+            sandbox.go_on()?;
+            workload.map_or(Ok(()), |workload| sandbox.shim.start(workload)).map(|()| watched)
+        })
+        .await
+    }
+
+    async fn take_over(
+        self: &Arc<Self>,
+        manager: &Arc<Manager>,
+        workload: Workload,
+        status: Status,
+    ) -> Result<(Status, UnixStream)> {
+        let (sandbox, manager) = (self.clone(), manager.clone());
+        blocking(move || {
+            let watched = manager.machine.assign(&sandbox.record(), status, sandbox.claim.as_deref())?;
+            sandbox.go_on()?;
             sandbox.shim.start(workload).map(|()| watched)
         })
         .await
+    }
+
+    /// Boots a spare, and returns when it has been claimed, has died or is to be killed.
+    async fn stand_by(self: &Arc<Self>, manager: &Arc<Manager>, basis: Basis) -> Result<()> {
+        let (status, watched) = self.launch(manager, None).await?;
+        let mut watched = adopt_socket(watched)?;
+        // Before it can be claimed, since the claim's record takes the place of this one.
+        self.update(|record| record.phase = Phase::Active).await;
+        let (spare, pool) = (Spare { sandbox: self.clone(), status, basis }, manager.clone());
+        blocking(move || lock(&pool.pool.standing_by).push(spare)).await;
+        tokio::select! {
+            () = self.claimed.cancelled() => {}
+            () = self.kill.cancelled() => {}
+            _ = watched.read_u8() => {}
+        }
+        let (own, pool) = (self.clone(), manager.clone());
+        blocking(move || lock(&pool.pool.standing_by).retain(|spare| !Arc::ptr_eq(&spare.sandbox, &own)))
+            .await;
+        Ok(())
     }
 
     /// `None` if it has ended meanwhile, or is not to go on.
@@ -254,7 +320,7 @@ impl Sandbox {
             watched.is_some() || record.phase == Phase::Active,
             "the agent was restarted while the sandbox was starting"
         );
-        Ok(watched.filter(|_| !record.stop_requested && record.loss().is_none() && !record.is_self_test()))
+        Ok(watched.filter(|_| !record.stop_requested && record.loss().is_none() && record.is_listed()))
     }
 
     /// Returns when the shim has ended, or the sandbox is to be killed.
@@ -274,8 +340,7 @@ impl Sandbox {
             let (sandbox, image) = (&record.id, printable(&environment.reference));
             tracing::info!(sandbox, image, "{} is running {image}", record.title());
         }
-        watched.set_nonblocking(true)?;
-        let (mut watched, mut pokes) = (tokio::net::UnixStream::from_std(watched)?, [0; 256]);
+        let (mut watched, mut pokes) = (adopt_socket(watched)?, [0; 256]);
         let attended = async {
             while let Some(Ok(1..)) = self.kill.run_until_cancelled(watched.read(&mut pokes)).await {
                 self.activity.send_replace(());
@@ -319,9 +384,9 @@ impl Sandbox {
     async fn finish(self: &Arc<Self>, manager: &Arc<Manager>, failure: Option<anyhow::Error>) {
         self.ending.cancel();
         let (record, ending_manager) = (self.record(), manager.clone());
-        let (id, is_self_test) = (record.id.clone(), record.is_self_test());
+        let (id, is_listed) = (record.id.clone(), record.is_listed());
         let ending = blocking(move || ending_manager.machine.end(&record, failure)).await;
-        if !is_self_test {
+        if is_listed {
             let diagnostic: Option<&'static str> = ending.diagnostic.map(Into::into);
             // What is quoted there comes from the command, which may hold a secret.
             let how =

@@ -17,6 +17,7 @@ pub struct Tally {
     pub imports: Counters,
     pub images_collected: Counter,
     pub repairs: Counter,
+    pub warm_starts: Counter,
 }
 
 impl Default for Tally {
@@ -28,6 +29,7 @@ impl Default for Tally {
             imports: Family::default(),
             images_collected: Counter::default(),
             repairs: Counter::default(),
+            warm_starts: Counter::default(),
         }
     }
 }

@@ -21,7 +21,7 @@ pub fn teardown(config: Config) -> Result<usize> {
     for record in records.iter_mut().filter(|record| !record.released) {
         if record.ending().is_none() {
             let is_running = machine.shim(&record.id).watch().is_ok();
-            killed += usize::from(is_running && !record.is_self_test());
+            killed += usize::from(is_running && record.is_listed());
             record.stop_requested |= is_running;
             record.phase = Phase::Stopped(machine.end(record, None));
         }

@@ -192,6 +192,16 @@ impl Screen {
                     count.active, count.starting, count.stopped
                 ),
             );
+            if let Some(pool) = &status.warm_pool {
+                let problem = pool.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
+                self.field(
+                    "Warm pool",
+                    &format!(
+                        "{} of {} ready, {} claimed so far{problem}",
+                        pool.ready, pool.size, pool.claims
+                    ),
+                );
+            }
             if status.draining {
                 self.paragraph(
                     &format!("{:LABEL_WIDTH$}", "Draining"),

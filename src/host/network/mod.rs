@@ -125,6 +125,12 @@ impl Network {
         lock(&self.state).ipv6
     }
 
+    /// Whether a new port gets IPv6, and its MTU.
+    pub fn link_settings(&self) -> (bool, u32) {
+        let state = lock(&self.state);
+        (state.ipv6, state.mtu)
+    }
+
     pub fn site(&self) -> Site {
         let state = lock(&self.state);
         plan::site(

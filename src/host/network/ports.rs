@@ -44,6 +44,17 @@ impl Network {
         wiring.plug(port, &namespace, mtu).map(|()| namespace)
     }
 
+    /// Gives a port that is attached, and has carried nothing, the policy that `port` has.
+    pub fn change_policy(&self, port: &Port) -> Result<()> {
+        let (wiring, mut state) = (self.wiring()?, lock(&self.state));
+        let before = state.ports.insert(port.address, port.clone());
+        let rules = self.port_rules(port, &wiring);
+        if before.is_some_and(|before| self.port_rules(&before, &wiring) == rules) {
+            return Ok(());
+        }
+        self.change_gateway(&wiring, &rules)
+    }
+
     /// Undoes as much of [`Self::reserve`] and [`Self::attach`] as was done.
     pub fn detach(&self, port: &Port, path: &Path) -> Result<()> {
         if let Ok(wiring) = self.wiring() {
@@ -56,7 +67,7 @@ impl Network {
         }
         Netns::remove(path)?;
         let mut state = lock(&self.state);
-        if state.ports.get(&port.address) != Some(port) {
+        if state.ports.get(&port.address).is_none_or(|holder| holder.serial != port.serial) {
             return Ok(());
         }
         state.ports.remove(&port.address);

@@ -55,9 +55,11 @@ fn summary(node: &Node, instance: String, sequence: i64) -> Result<pb::NodeSumma
         memory: Some(memory_diagnostics(node, &room, &records)),
         storage: vec![storage(node, &budget, &room, &records)],
     };
+    // Not the warm pool's, or the control plane would hold back the work that it gives way to.
+    let using = records.iter().filter(|record| !record.released).count();
     let slots = pb::PoolState {
-        using: count(room.slots_used),
-        idle: count(room.slots.saturating_sub(room.slots_used)),
+        using: count(using),
+        idle: count(room.slots.saturating_sub(using)),
         capacity: count(room.slots),
         unavailable: 0,
     };

@@ -37,6 +37,7 @@ pub struct Launch {
     pub flags: Vec<String>,
     pub cgroup: Option<Group>,
     pub hide_sysctls: bool,
+    pub is_spare: bool,
     pub max_output_bytes: u64,
     /// The time since boot at which the sandbox is killed, with or without an agent.
     pub lease_deadline: Option<Duration>,
@@ -64,6 +65,10 @@ enum Request {
         signal: i32,
     },
     Kill,
+    /// For a spare, which has none until it is claimed.
+    BeginLease {
+        deadline: Duration,
+    },
     /// Moves the end of a lease that is still running to this time since boot.
     Renew {
         deadline: Duration,
@@ -178,6 +183,10 @@ impl Shim {
 
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.call(&Request::Signal { signal }, ANSWER_TIME).map(drop)
+    }
+
+    pub fn begin_lease(&self, deadline: Duration) -> Result<()> {
+        self.call(&Request::BeginLease { deadline }, ANSWER_TIME).map(drop)
     }
 
     pub fn renew(&self, deadline: Duration) -> Result<()> {

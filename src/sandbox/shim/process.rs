@@ -33,6 +33,8 @@ use crate::{
 
 /// A sandbox that is given no workload in this time has lost its agent, and is killed.
 const START_TIME: Duration = Duration::from_secs(120);
+/// The same for a spare. An agent that is still there boots another.
+const SPARE_TIME: Duration = Duration::from_secs(3600);
 
 const EXIT_FILE_BYTES: usize = 4096;
 
@@ -152,7 +154,8 @@ impl Shared {
         }
         self.booted.notify_all();
         let ends = [booted.sandbox.as_fd(), self.alarm.as_fd()];
-        if process::first_ready(&ends, Some(START_TIME)).is_none() {
+        if process::first_ready(&ends, Some(if launch.is_spare { SPARE_TIME } else { START_TIME })).is_none()
+        {
             ensure!(lock(&self.state).status.started, "the agent never started the workload");
             process::first_ready(&ends, None);
         }
@@ -208,6 +211,15 @@ impl Shared {
             Request::Kill => {
                 lock(&self.state).is_killed = true;
                 self.kill_at(clock::uptime())
+            }
+            Request::BeginLease { deadline } => {
+                let mut state = lock(&self.state);
+                ensure!(
+                    state.lease.0.is_none() && !state.is_killed,
+                    "it has a lease already, or is being killed"
+                );
+                state.lease = Lease(Some(deadline));
+                self.kill_at(deadline)
             }
             Request::Renew { deadline } => self.renew(deadline),
             Request::Watch => Ok(()),
