@@ -69,6 +69,7 @@ def unbound(lab: Lab, netns: str, settings: str) -> contextlib.AbstractContextMa
         server:
         username: ""
         chroot: ""
+        directory: ""
         pidfile: ""
         use-syslog: no
         num-threads: 1

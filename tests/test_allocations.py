@@ -59,7 +59,7 @@ def test_a_change_of_capability_arrives_within_a_second(cluster, tmp_path):
     runsc = runsc_wrapper(tmp_path / "runsc", "")
     plane, _, _ = cluster.join(f'runsc = "{runsc}"')
     delays = []
-    for body, is_available in [("[[ $* == *create* ]] && exit 1", False), ("", True)] * 2:
+    for body, is_available in [("[[ $* == *--bundle* ]] && exit 1", False), ("", True)] * 2:
         plane.next()
         runsc_wrapper(runsc, body)
         report = plane.next(lambda report, wanted=is_available: (STORAGE in report.available) == wanted)

@@ -104,6 +104,12 @@ def test_no_denied_name_goes_upstream_whatever_its_type_transport_or_server(look
     assert [(packet.destination, packet.port) for packet in outside.arrivals()] == [(RESOLVER, 53)]
 
 
+def test_each_repeat_of_a_query_has_its_own_id_and_is_logged_and_no_neighbour_shares_it(agent, lookups):
+    assert [reply["answers"] for reply in lookups(*[("api.test", "A")] * 50)] == [[WEB]] * 50
+    assert sum(entry["count"] for entry in agent.egress_log(agent.latest())) == 50
+    assert lookups(("api.test", "A"), flags=["--allow-domain", "other.test"])[0]["code"] == "NXDOMAIN"
+
+
 def test_a_denial_carries_its_reason_and_other_types_of_an_allowed_name_work(lookups, outside):
     outside.dns.zone["x.api.test"] += ['60 TXT "text"', "60 MX 1 mail.test.", "60 HTTPS 1 . alpn=h3"]
     denied, text, mail, https = lookups(

@@ -52,7 +52,7 @@ def test_a_lease_ends_on_time_with_the_agent_down_and_a_restart_does_not_stretch
 
 def test_renewal_resumes_before_the_self_tests_finish(cluster, tmp_path):
     runsc = runsc_wrapper(
-        tmp_path / "runsc", f"[[ $* == *create* ]] && rm {tmp_path}/slow 2>/dev/null && sleep 9"
+        tmp_path / "runsc", f"[[ $* == *--bundle* ]] && rm {tmp_path}/slow 2>/dev/null && sleep 9"
     )
     plane, agent, lifecycle = cluster.join(f'runsc = "{runsc}"')
     plane.leases["a"] = 4

@@ -81,7 +81,7 @@ def test_the_time_for_a_head_counts_from_its_first_byte(results):
 
 def test_a_runsc_that_begins_to_hang_loses_its_proofs_and_earns_them_back(new_agent, tmp_path, busybox):
     storage = "RUNSC_EPHEMERAL_STORAGE_HARD_LIMIT"
-    runsc = runsc_wrapper(tmp_path / "runsc", f"[[ -e {tmp_path}/hang && $* == *create* ]] && sleep 300")
+    runsc = runsc_wrapper(tmp_path / "runsc", f"[[ -e {tmp_path}/hang && $* == *--bundle* ]] && sleep 300")
     agent = new_agent(f'runsc = "{runsc}"').start()
     neighbour = agent.detach(busybox, "sleep 600")
     (tmp_path / "hang").touch()
@@ -90,7 +90,7 @@ def test_a_runsc_that_begins_to_hang_loses_its_proofs_and_earns_them_back(new_ag
         assert "runsc seems to hang" in withdrawn["seen"] and run.poll() is None
         assert agent.capability("STRICT_EGRESS_ENFORCEMENT")["state"] == "UNAVAILABLE"
         assert "runsc seems to hang" in agent.run(busybox, "true").stderr
-        assert run.wait(60) == 125 and "runsc create did not answer within 45 s" in run.stderr.read()
+        assert run.wait(60) == 125 and "runsc run did not answer within 45 s" in run.stderr.read()
     (tmp_path / "hang").unlink()
     agent.wait_for_reason(storage, "AVAILABLE", seconds=120)
     assert (

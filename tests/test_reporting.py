@@ -50,7 +50,7 @@ def test_reports_come_every_five_seconds_and_at_once_on_a_change(new_agent, tmp_
         sandbox = agent.detach(busybox, "sleep 600")
         wait_for(lambda: sandbox in receiver.reports[-1].summary.components.agent.running, 1)
         receiver.next()
-        runsc_wrapper(runsc, "[[ $* == *create* ]] && exit 1")
+        runsc_wrapper(runsc, "[[ $* == *--bundle* ]] && exit 1")
         receiver.next(lambda report: STORAGE not in report.available, seconds=2.5)
 
 

@@ -157,7 +157,7 @@ class TestWithCgroupV2:
         [
             ("echo $$ >/sys/fs/cgroup/cgroup.procs", "outside the sandbox's"),
             (
-                "[[ $* == *create* ]] && echo max >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max",
+                "[[ $* == *--bundle* ]] && echo max >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max",
                 "memory.max reads max",
             ),
         ],
@@ -170,6 +170,24 @@ class TestWithCgroupV2:
         )
         assert found["CGROUP_V2_MEMORY_CONTROLLER"]["state"] == "AVAILABLE"
         assert found[MEMORY]["state"] == "UNAVAILABLE" and words in found[MEMORY]["seen"]
+
+    def test_a_claim_of_the_warm_pool_is_held_to_its_memory_limit_which_is_verified_again(self, node):
+        def spare():
+            output(node, "timeout 120 sh -c 'until holdfast status | grep -q \"1 of 1 ready\"; do sleep 1; done'")
+            return output(node, f"cd {GROUPS}; ls -d */").strip("/\n")
+
+        pool = f"HOLDFAST_WARM_POOL_SIZE=1 HOLDFAST_WARM_POOL_IMAGE={BUSYBOX} HOLDFAST_WARM_POOL_MEMORY=128Mi"
+        output(node, f"systemctl set-environment {pool}; systemctl restart holdfast")
+        hog = f"holdfast run --memory 128Mi {BUSYBOX} sh -c 'hostname; dd if=/dev/zero of=/dev/null bs=400M count=1'"
+        for is_intact in True, False:
+            waiting = spare()
+            if not is_intact:
+                output(node, f"cd {GROUPS}/{waiting}; echo max >memory.max")
+            done = node.run(hog)
+            assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
+            assert (done.stdout.strip() == waiting) == is_intact
+        output(node, f"systemctl unset-environment {pool}; systemctl restart holdfast")
+        assert node.run("pgrep runsc").returncode == 1
 
     def test_xfs_with_no_file_types_is_named_and_with_them_works(self, node):
         """Field case 27. The state on overlayfs is in test_self_tests.py."""

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::net::{RecvFlags, sockopt};
 use tokio::{
-    net::{TcpListener, TcpStream, UdpSocket},
+    net::{TcpListener, TcpStream},
     runtime::Handle,
 };
 
@@ -153,7 +153,8 @@ impl Daemon {
         let [udp, dns, http, tls, packets] =
             <[OwnedFd; 5]>::try_from(fds).map_err(|_| anyhow!("it needs five sockets"))?;
         let tcp = |fd: OwnedFd| TcpListener::from_std(fd.into());
-        tokio::spawn(self.clone().receive(Arc::new(UdpSocket::from_std(udp.into())?)));
+        let daemon = self.clone();
+        tokio::task::spawn_blocking(move || dns::udp::serve(udp.into(), |source| daemon.gate_for(source)));
         tokio::spawn(self.clone().accept(tcp(dns)?, "dns", dns::serve_tcp));
         tokio::spawn(self.clone().accept(tcp(http)?, "http", http::serve));
         tokio::spawn(self.clone().accept(tcp(tls)?, "tls", tls::serve));
@@ -197,24 +198,6 @@ impl Daemon {
                     drop(permit);
                 });
             }
-        }
-    }
-
-    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
-        let mut buffer = vec![0; dns::MAX_QUERY_BYTES];
-        loop {
-            let Ok((length, source)) = socket.recv_from(&mut buffer).await else { continue };
-            let Some(gate) = self.gate_for(source.ip()) else { continue };
-            let (query, socket, permit) =
-                (buffer[..length].to_vec(), socket.clone(), gate.tenant.admit_query());
-            let is_admitted = permit.is_some();
-            let respond = async move {
-                let reply = dns::answer(&gate, &query, dns::Transport::Udp, permit.is_some());
-                let reply = gate.tenant.gone.run_until_cancelled(reply).await.flatten();
-                reply.and_then(|reply| socket.try_send_to(&reply, source).ok());
-            };
-            // A refusal waits for nothing, and must not pile up as tasks.
-            if is_admitted { drop(tokio::spawn(respond)) } else { respond.await }
         }
     }
 

@@ -43,10 +43,13 @@ impl Gate {
         self.write(Entry::new(clock::unix_micros(), attempt, verdict));
     }
 
+    /// Logs that `entry` has happened once more, now.
+    pub fn note_again(&self, entry: &Entry) {
+        self.tenant.journal.iter().for_each(|journal| journal.note(entry, clock::unix_micros()));
+    }
+
     fn write(&self, entry: Entry) {
-        if let Some(journal) = &self.tenant.journal {
-            journal.note(entry);
-        }
+        self.tenant.journal.iter().for_each(|journal| journal.note(&entry, entry.unix_micros));
     }
 
     /// Begins something that is logged as `failure` unless it is said to have ended otherwise.

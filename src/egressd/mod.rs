@@ -19,6 +19,7 @@ pub mod log;
 mod packets;
 mod race;
 mod relay;
+mod splice;
 mod supervisor;
 mod tenant;
 mod tls;

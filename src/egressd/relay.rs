@@ -16,7 +16,7 @@ use tokio::{
 
 use tokio_util::sync::CancellationToken;
 
-use super::{gate::Gate, intake};
+use super::{gate::Gate, intake, splice};
 use crate::host::lock;
 
 /// How long a last answer has to get through, once the connection is lost or refused.
@@ -184,15 +184,35 @@ impl Pipe<'_> {
         write_all(self.to, bytes).await
     }
 
+    /// How many bytes of a download went without being copied.
+    async fn splice(&self, limit: usize) -> io::Result<usize> {
+        let is_wide = std::ptr::eq(self.from, self.relay.server) && lock(&self.relay.meter).wide.is_some();
+        if !is_wide || limit <= intake::GLANCE_BYTES {
+            return Ok(0);
+        }
+        match splice::pass_on(self.from, self.to, limit).await? {
+            0 if intake::has_more(self.from).await? => splice::pass_on(self.from, self.to, limit).await,
+            moved => Ok(moved),
+        }
+    }
+
+    /// Passes on up to `limit` bytes; `None` at the end of the stream.
+    async fn step(&self, limit: usize) -> io::Result<Option<usize>> {
+        self.to.writable().await?;
+        if let moved @ 1.. = self.splice(limit).await? {
+            return Ok(Some(moved));
+        }
+        let copied = intake::look(self.from, limit, |bytes| {
+            let written = (!bytes.is_empty()).then(|| write_some(self.to, bytes)).transpose();
+            (*written.as_ref().ok().and_then(Option::as_ref).unwrap_or(&0), written)
+        });
+        copied.await?
+    }
+
     /// Copies `limit` bytes, or fewer if the stream ends.
     pub async fn copy(&self, mut limit: u64) -> io::Result<()> {
         while limit > 0 {
-            self.to.writable().await?;
-            let step = intake::look(self.from, limit.try_into().unwrap_or(usize::MAX), |bytes| {
-                let written = (!bytes.is_empty()).then(|| write_some(self.to, bytes)).transpose();
-                (*written.as_ref().ok().and_then(Option::as_ref).unwrap_or(&0), written)
-            });
-            let Some(written) = step.await?? else { break };
+            let Some(written) = self.step(limit.try_into().unwrap_or(usize::MAX)).await? else { break };
             self.count(written);
             limit -= written as u64;
             if written >= intake::MAX_HEAD_BYTES / 2 {

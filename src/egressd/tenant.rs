@@ -8,7 +8,12 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::{control::Settings, dns::Resolver, grants::Grants, log::Journal};
+use super::{
+    control::Settings,
+    dns::{Recent, Resolver},
+    grants::Grants,
+    log::Journal,
+};
 use crate::host::{lock, network::Port};
 
 /// Each holds a socket while it waits for an upstream resolver.
@@ -28,6 +33,7 @@ pub struct Tenant {
     pub gone: CancellationToken,
     pub grants: Mutex<Grants>,
     pub resolver: Resolver,
+    pub recent: Mutex<Recent>,
     pub journal: Option<Arc<Journal>>,
     queries_in_flight: Arc<Semaphore>,
     query_rate: Mutex<Rate>,
@@ -45,6 +51,7 @@ impl Tenant {
             gone: CancellationToken::new(),
             grants: Mutex::default(),
             resolver: Resolver::default(),
+            recent: Mutex::default(),
             journal: journal.map(Arc::new),
             queries_in_flight: allowance(MAX_QUERIES_IN_FLIGHT),
             query_rate: Mutex::new(Rate {

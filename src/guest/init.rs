@@ -25,10 +25,8 @@ use super::{
 pub fn supervise() -> io::Result<i32> {
     let mut channel = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     fs::remove_dir(TMP_PLACEHOLDER).ok();
-    Message::Hello { version: protocol::VERSION }.write(&mut channel)?;
-    let Message::Start { workload } = Message::read(&mut channel)? else {
-        return Err(io::Error::other("the first message was not Start"));
-    };
+    // What most workloads have, while there is no other thread to interrupt for it.
+    sys::join_groups(&[0]).ok();
 
     // Both threads are started before the workload, which may use up the limit on processes.
     let ((to_control, for_control), (to_relay, for_relay)) = (mpsc::channel(), mpsc::channel());
@@ -42,6 +40,10 @@ pub fn supervise() -> io::Result<i32> {
         for_relay.recv().map(relay)
     })?;
 
+    Message::Hello { version: protocol::VERSION }.write(&mut channel)?;
+    let Message::Start { workload } = Message::read(&mut channel)? else {
+        return Err(io::Error::other("the first message was not Start"));
+    };
     let (mut child, owner) = match start(&workload) {
         Ok(started) => started,
         Err(refusal) => return Message::from(refusal).write(&mut channel).map(|()| NOT_STARTED),

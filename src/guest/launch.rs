@@ -58,24 +58,58 @@ fn connect(command: &mut Command, workload: &Workload) -> io::Result<Child> {
 
 /// No other thread may be making files meanwhile.
 pub fn launch(workload: &Workload, account: Account) -> Result<Child> {
-    let Some((program, arguments)) = workload.argv.split_first() else {
+    let Some(program) = workload.argv.first() else {
         return refuse(ENOENT, "there is no command to run".into());
     };
     if !Path::new(&workload.cwd).is_dir() {
         return refuse(ENOTDIR, format!("the working directory {:?} does not exist", workload.cwd));
     }
-    let mut command = Command::new(program);
-    // As that user, who can then open /dev/stdout again.
-    let child = sys::with_effective_uid(account.uid, || connect(&mut command, workload))
-        .while_trying("make the standard streams")?;
-    command.args(arguments).current_dir(&workload.cwd).env_clear().env("HOME", &account.home);
-    command.envs(workload.terminal.map(|_| ("TERM", "xterm")));
-    command.envs(workload.env.iter().filter_map(|pair| pair.split_once('=')));
-    sys::run_as(&mut command, account.uid, account.gid, account.groups);
+    if let Some(child) = launch_without_fork(program, workload, &account) {
+        return Ok(child);
+    }
+    let (mut command, child) = prepare(program.as_ref(), workload, &account)?;
+    sys::run_as(command.current_dir(&workload.cwd), account.uid, account.gid, account.groups);
     match command.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             refuse(ENOENT, format!("cannot run {program:?}: the image has no such program"))
         }
         spawned => Ok(Child { pid: spawned.on("run", program.as_ref())?.id().cast_signed(), ..child }),
     }
+}
+
+fn prepare(program: &Path, workload: &Workload, account: &Account) -> Result<(Command, Child)> {
+    let mut command = Command::new(program);
+    // As that user, who can then open /dev/stdout again.
+    let child = sys::with_effective_uid(account.uid, || connect(&mut command, workload))
+        .while_trying("make the standard streams")?;
+    command.args(workload.argv.iter().skip(1)).env_clear().env("HOME", &account.home);
+    command.envs(workload.terminal.map(|_| ("TERM", "xterm")));
+    command.envs(workload.env.iter().filter_map(|pair| pair.split_once('=')));
+    Ok((command, child))
+}
+
+/// A fork costs gVisor a further address space. The standard library does without one if the child
+/// only inherits, which it can if it is root's and on pipes. Whatever fails here is left to the usual
+/// way, which knows about scripts with no first line, and says what is wrong.
+fn launch_without_fork(program: &str, workload: &Workload, account: &Account) -> Option<Child> {
+    if (account.uid, account.gid) != (0, 0) || workload.terminal.is_some() {
+        return None;
+    }
+    sys::join_groups(&account.groups).and_then(|()| std::env::set_current_dir(&workload.cwd)).ok()?;
+    let file = if program.contains('/') {
+        Some(program.into())
+    } else {
+        let dirs = workload.env.iter().rev().find_map(|pair| pair.strip_prefix("PATH="));
+        let mut files = dirs
+            .into_iter()
+            .flat_map(|dirs| dirs.split(':'))
+            .map(|dir| Path::new(".").join(dir).join(program));
+        files.find(|file| file.exists())
+    };
+    let spawned = file.and_then(|file| {
+        let (mut command, child) = prepare(&file, workload, account).ok()?;
+        Some(Child { pid: command.arg0(program).spawn().ok()?.id().cast_signed(), ..child })
+    });
+    std::env::set_current_dir("/").ok();
+    spawned
 }

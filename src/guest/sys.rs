@@ -61,6 +61,7 @@ unsafe extern "C" {
     fn poll(fds: *mut PollFd, count: usize, timeout: i32) -> i32;
     fn prctl(option: i32, ...) -> i32;
     fn recvmsg(fd: i32, header: &mut MessageHeader<'_>, flags: i32) -> isize;
+    fn getgroups(count: i32, groups: *mut u32) -> i32;
     fn setgroups(count: usize, groups: *const u32) -> i32;
 }
 
@@ -80,9 +81,24 @@ pub fn kill_every_process() {
 
 /// What `make` makes belongs to `uid`.
 pub fn with_effective_uid<T>(uid: u32, make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    if uid == 0 {
+        return make();
+    }
     checked(seteuid(uid))?;
     let made = make();
     checked(seteuid(0)).and(made)
+}
+
+/// A change interrupts every thread, so none is made if these are its supplementary groups already.
+pub fn join_groups(groups: &[u32]) -> io::Result<()> {
+    let mut own = [0; 16];
+    // SAFETY: the kernel writes at most the 16 entries that it is told of.
+    let count = unsafe { getgroups(16, own.as_mut_ptr()) };
+    if usize::try_from(count).ok().and_then(|count| own.get(..count)) == Some(groups) {
+        return Ok(());
+    }
+    // SAFETY: the pointer is good for `len` reads.
+    checked(unsafe { setgroups(groups.len(), groups.as_ptr()) }).map(drop)
 }
 
 fn retrying(mut call: impl FnMut() -> i32) -> io::Result<i32> {

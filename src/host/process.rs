@@ -152,13 +152,14 @@ pub fn kill_strays(is_ours: impl Fn(&[String]) -> bool) -> Result<()> {
     Ok(())
 }
 
-/// Spawns `command` in a private mount namespace in which `dir` looks empty.
+/// Spawns `command` in a private mount namespace in which the files of `dir`, in /proc, are hidden.
 pub fn spawn_hiding(command: &mut Command, dir: &str) -> Result<std::process::Child> {
     // The namespace belongs to one thread, and so ends with it and the child.
     on_own_thread(|| {
         unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
         mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-        mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::MS_RDONLY, None::<&str>)
+        // With a second /proc, since a user namespace may mount its own only while one is in full view.
+        mount(Some("proc"), dir, Some("proc"), MsFlags::empty(), None::<&str>)
             .with_context(|| format!("cannot cover {dir}"))?;
         Ok(command.spawn()?)
     })

@@ -15,7 +15,7 @@ use super::{
     mounts::{self, Source},
     output,
     root::{self, Root},
-    runsc::Runtime,
+    runsc::{MISTAKEN_FOR_THE_HOST, Runtime},
     shim::{self, Launch, Shim},
 };
 use crate::{
@@ -37,6 +37,8 @@ use crate::{
 
 /// A self-test ends within this time even if the agent dies; the contract allows 60 s in all.
 const SELF_TEST_LEASE: Duration = Duration::from_secs(50);
+/// Many times what a boot takes on a healthy machine.
+const SLOW_BOOT_TIME: Duration = Duration::from_secs(10);
 
 /// The parts of the host that sandboxes are made from.
 pub struct Machine {
@@ -104,8 +106,13 @@ impl Machine {
 
     /// Gives a port a namespace at `path`, with egressd ready for it before its link is.
     pub fn connect(&self, port: &Port, path: &std::path::Path) -> Result<Netns> {
+        let namespace = self.network.lay(port, path)?;
+        self.open(port).map(|()| namespace)
+    }
+
+    fn open(&self, port: &Port) -> Result<()> {
         self.egressd.add(port)?;
-        self.network.attach(port, path)
+        self.network.open(port)
     }
 
     pub fn disconnect(&self, port: &Port, path: &std::path::Path) -> Result<()> {
@@ -134,14 +141,14 @@ impl Machine {
         let sources: Vec<_> = mounts::views(dir, record.mounts.len()).collect();
         process::side_by_side(
             || self.mount(record, &root, &sources, &name_servers),
-            || record.port.as_ref().map(|port| self.connect(port, &netns)).transpose().map(drop),
+            || record.port.as_ref().map(|port| self.network.lay(port, &netns)).transpose().map(drop),
         )?;
         files::write(
             &dir.join("config.json"),
             serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns, &sources)?)?,
         )?;
 
-        let launch = Launch {
+        let launch = || Launch {
             id: record.id.clone(),
             runsc: runsc.path.clone(),
             flags: runsc.flags.iter().cloned().chain([network.into()]).collect(),
@@ -154,16 +161,20 @@ impl Machine {
                 None => record.is_self_test().then(|| clock::uptime() + SELF_TEST_LEASE),
             },
         };
-        shim.spawn(&launch, self.cgroups.as_ref().map(Tree::system).filter(Group::exists).as_ref())?;
-        let suspect = || {
-            if !record.is_self_test() {
-                self.runtime.suspect()
+        let shims = self.cgroups.as_ref().map(Tree::system).filter(Group::exists);
+        let first = launch();
+        shim.spawn(&first, shims.as_ref())?;
+        // While gVisor boots. It needs the link's addresses, and sends nothing yet.
+        record.port.as_ref().map(|port| self.open(port)).transpose()?;
+        let status = shim.await_boot(SLOW_BOOT_TIME).or_else(|_| {
+            if !first.hide_sysctls && shim.undo_boot_that_said(MISTAKEN_FOR_THE_HOST) {
+                runsc.note_hidden_sysctls();
+                shim.spawn(&launch(), shims.as_ref())?;
+            } else if !record.is_self_test() {
+                self.runtime.suspect();
             }
-        };
-        let status = shim.await_boot(suspect)?;
-        if status.hid_sysctls {
-            runsc.note_hidden_sysctls();
-        }
+            shim.await_boot(shim::BOOT_TIME)
+        })?;
         self.verify(record, status).context("its limits could not be verified")?;
         shim.watch()
     }

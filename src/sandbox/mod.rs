@@ -30,6 +30,7 @@ mod runsc;
 pub mod session;
 pub mod shim;
 mod spec;
+mod standby;
 mod supervise;
 mod tally;
 mod teardown;

@@ -27,6 +27,11 @@ const INSPECTION_TIME: Duration = tool::QUICK.saturating_mul(3);
 /// The self-tests that follow one another share one failed inspection.
 const RETRY_GAP: Duration = Duration::from_secs(4);
 
+/// Builds of runsc from before August 2024 take a file in /proc/sys/net as the mark of the host's
+/// network namespace, and newer kernels show that file in every namespace. The check keeps runsc
+/// from stripping the host's addresses; the agent has made it already, by the namespace's inode.
+pub(super) const MISTAKEN_FOR_THE_HOST: &str = "root network namespace";
+
 #[derive(Debug)]
 pub struct Runsc {
     pub path: PathBuf,
@@ -34,7 +39,7 @@ pub struct Runsc {
     /// For every sandbox; `--root` and `--network` are added for each.
     pub flags: Vec<String>,
     pub identity: RuntimeIdentity,
-    /// It has shown the fault that [`super::shim`] works around.
+    /// It has failed with [`MISTAKEN_FOR_THE_HOST`].
     needs_hidden_sysctls: AtomicBool,
 }
 

@@ -3,12 +3,7 @@
 //! The helper shares the sandbox with untrusted code, so whatever comes from it is bounded, and is
 //! only ever passed on to the client. Dropping a session makes the helper kill what it started.
 
-use std::{
-    io,
-    os::{fd::AsFd, unix::net},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
@@ -17,10 +12,9 @@ use tokio::{
     time::timeout,
 };
 
-use super::Sandbox;
+use super::{Sandbox, standby};
 use crate::{
     guest::protocol::{CHUNK_BYTES, Message},
-    host::{blocking, channel::adopt_socket},
     input::text::{clip, printable},
 };
 
@@ -65,7 +59,19 @@ pub struct Session {
 pub struct Replies {
     socket: BufReader<OwnedReadHalf>,
     sandbox: Arc<Sandbox>,
+    to_workload: bool,
     _place: OwnedSemaphorePermit,
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        let sandbox = self.sandbox.clone();
+        if !self.to_workload && sandbox.record().ending().is_none() {
+            tokio::spawn(
+                async move { sandbox.standby.clone().keep(sandbox.shim.clone(), sandbox.ended()).await },
+            );
+        }
+    }
 }
 
 pub struct Requests(OwnedWriteHalf);
@@ -77,16 +83,19 @@ impl Sandbox {
         // The boot has a time limit of its own.
         self.started().await;
         self.why_not_running().map_or(Ok(()), Err)?;
-        let shim = self.shim.clone();
-        let opened = blocking(move || {
-            let ((main, their_main), (side, their_side)) =
-                (net::UnixStream::pair()?, net::UnixStream::pair()?);
-            shim.open_session([their_main.as_fd(), their_side.as_fd()], to_workload)?;
-            anyhow::Ok((adopt_socket(main)?.into_split(), adopt_socket(side)?.into_split().1))
-        });
-        match opened.await {
+        let waiting = if to_workload { None } else { self.standby.take().await };
+        let opened = match waiting {
+            Some(sockets) => Ok(sockets),
+            None => standby::open(self.shim.clone(), to_workload).await,
+        };
+        match opened.map(|(main, side)| (main.into_split(), side.into_split().1)) {
             Ok(((replies, requests), side)) => Ok(Session {
-                replies: Replies { socket: BufReader::new(replies), sandbox: self.clone(), _place: place },
+                replies: Replies {
+                    socket: BufReader::new(replies),
+                    sandbox: self.clone(),
+                    to_workload,
+                    _place: place,
+                },
                 requests: Requests(requests),
                 side: Requests(side),
             }),

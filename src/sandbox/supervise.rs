@@ -21,6 +21,7 @@ use super::{
     output_pin::Pin,
     pool::{Basis, Spare},
     shim::{Shim, Status},
+    standby::Standby,
 };
 use crate::{
     capability::vigil::Trouble,
@@ -55,6 +56,7 @@ pub struct Sandbox {
     pub(super) claimed: CancellationToken,
     pub(super) shim: Shim,
     pub(super) sessions: Arc<Semaphore>,
+    pub(super) standby: Standby,
     /// The request that this agent made it for, if it is an allocation.
     pub(super) claim: Option<Arc<Claim>>,
     /// Held while the shim is told of a renewal.
@@ -76,6 +78,7 @@ impl Sandbox {
             record: watch::Sender::new(Arc::new(record)),
             activity: watch::Sender::new(()),
             sessions: Arc::new(Semaphore::new(super::session::MAX_SESSIONS)),
+            standby: Standby::default(),
             kill: CancellationToken::new(),
             ending: CancellationToken::new(),
             claimed: CancellationToken::new(),

@@ -2,6 +2,8 @@
 
 mod cache;
 pub mod message;
+mod recent;
+pub(super) mod udp;
 mod upstream;
 
 use std::{
@@ -11,9 +13,10 @@ use std::{
 
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::RecordType,
+    rr::{Record, RecordType},
 };
 pub use message::{Question, Transport, framed, parse_query, question, reply_to};
+pub use recent::Recent;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -25,7 +28,7 @@ use super::{
     TEST_ZONE,
     gate::{Call, Gate},
     intake,
-    log::{Attempt, Failure},
+    log::{Attempt, Entry, Failure},
 };
 use crate::{
     host::lock,
@@ -51,11 +54,11 @@ pub(super) async fn serve_tcp(Call { gate, .. }: Call, mut stream: TcpStream) ->
 /// The reply to one query, which is within the sandbox's allowance or not; `None` if it is not a query at all.
 pub(super) async fn answer(
     gate: &Gate,
-    query: &[u8],
+    sent: &[u8],
     transport: Transport,
     is_admitted: bool,
 ) -> Option<Vec<u8>> {
-    let Some(query) = parse_query(query) else { return message::format_error(query) };
+    let Some(query) = parse_query(sent) else { return message::format_error(sent) };
     let question = match Question::of(&query) {
         Ok(question) => question,
         Err(code) => return reply_to(&query, code).to_vec().ok(),
@@ -64,7 +67,7 @@ pub(super) async fn answer(
         (message::plain(&question.name), if is_admitted { Ok(()) } else { Err(Denial::TooManyQueries) });
     let verdict = lookup.and_then(|()| gate.judge().lookup(&name));
     let attempt = Attempt { protocol: "dns".into(), name: Some(name), address: None, port: Some(DNS_PORT) };
-    let under_way = gate.begin(attempt, &Failure::ResolverFailed);
+    let under_way = gate.begin(attempt.clone(), &Failure::ResolverFailed);
     let answered = match &verdict {
         Ok(_) => resolve(gate, &question).await,
         Err(denial) => Err(denial.clone()),
@@ -83,7 +86,15 @@ pub(super) async fn answer(
         }
         Err(denial) => message::refusal(&query, &denial),
     };
-    message::encode(&reply, &query, transport)
+    let bytes = message::encode(&reply, &query, transport)?;
+    let lasts = |record: &Record| Duration::from_secs(record.ttl.into()) > recent::LIFE;
+    let is_repeatable = reply.metadata.response_code == ResponseCode::NoError
+        && reply.answers.iter().any(|record| record.record_type() == question.kind)
+        && reply.answers.iter().all(lasts);
+    if transport == Transport::Udp && is_repeatable {
+        lock(&gate.tenant.recent).put(sent, &bytes, Entry::new(0, attempt, &verdict), Instant::now());
+    }
+    Some(bytes)
 }
 
 /// Asks upstream if the policy allows that, and remembers the addresses given.

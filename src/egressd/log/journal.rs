@@ -40,7 +40,7 @@ impl Journal {
         }
     }
 
-    pub fn note(self: &Arc<Self>, entry: Entry) {
+    pub fn note(self: &Arc<Self>, entry: &Entry, unix_micros: u64) {
         let mut pending = lock(&self.pending);
         let batch = &mut pending.batches[usize::from(entry.allowed)];
         if let Some(same) =
@@ -50,7 +50,7 @@ impl Journal {
         } else if let Some(last) = batch.get_mut(MAX_BATCH - 1) {
             last.omitted += 1;
         } else {
-            batch.push(entry);
+            batch.push(Entry { unix_micros, ..entry.clone() });
         }
         if !std::mem::replace(&mut pending.is_scheduled, true) {
             tokio::spawn(self.clone().write_batches());

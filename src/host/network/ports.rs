@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Network {
-    /// Sets an address aside. Nothing exists for it until [`Self::attach`].
+    /// Sets an address aside. Nothing exists for it until [`Self::lay`].
     pub fn reserve(&self, policy: Policy, sees_target: bool, sandbox: Option<String>) -> Result<Port> {
         let mut state = lock(&self.state);
         let (capacity, turn) = (self.capacity(), state.turn);
@@ -33,18 +33,23 @@ impl Network {
         Ok(port)
     }
 
-    /// Makes a namespace at `path` and plugs it in. Its link comes up last, after its rules.
-    pub fn attach(&self, port: &Port, path: &Path) -> Result<Netns> {
+    /// Makes a namespace at `path`, with a link that leads nowhere yet.
+    pub fn lay(&self, port: &Port, path: &Path) -> Result<Netns> {
+        let (wiring, (_, mtu)) = (self.wiring()?, self.link_settings());
+        let namespace = Netns::ensure(path)?;
+        wiring.lay(port, &namespace, mtu.max(survey::MIN_MTU)).map(|()| namespace)
+    }
+
+    /// Loads the port's rules, and only then brings its link up on the bridge.
+    pub fn open(&self, port: &Port) -> Result<()> {
         let (wiring, state) = (self.wiring()?, lock(&self.state));
         self.seal.add(port.serial);
         self.change_gateway(&wiring, &self.port_rules(port, &wiring))?;
-        let mtu = state.mtu.max(survey::MIN_MTU);
         drop(state);
-        let namespace = Netns::ensure(path)?;
-        wiring.plug(port, &namespace, mtu).map(|()| namespace)
+        wiring.join_bridge(port)
     }
 
-    /// Gives a port that is attached, and has carried nothing, the policy that `port` has.
+    /// Gives a port that is open, and has carried nothing, the policy that `port` has.
     pub fn change_policy(&self, port: &Port) -> Result<()> {
         let (wiring, mut state) = (self.wiring()?, lock(&self.state));
         let before = state.ports.insert(port.address, port.clone());
@@ -55,7 +60,7 @@ impl Network {
         self.change_gateway(&wiring, &rules)
     }
 
-    /// Undoes as much of [`Self::reserve`] and [`Self::attach`] as was done.
+    /// Undoes as much of [`Self::reserve`], [`Self::lay`] and [`Self::open`] as was done.
     pub fn detach(&self, port: &Port, path: &Path) -> Result<()> {
         if let Ok(wiring) = self.wiring() {
             wiring.unplug(port)?;

@@ -129,10 +129,9 @@ impl Wiring {
         self.in_gateway.add_default_route(of(transit.0).addr())
     }
 
-    /// Joins `namespace` to the bridge.
-    pub(super) fn plug(&self, port: &Port, namespace: &Netns, mtu: u32) -> Result<()> {
+    /// Gives `namespace` its link, whose end in the gateway stays down.
+    pub(super) fn lay(&self, port: &Port, namespace: &Netns, mtu: u32) -> Result<()> {
         self.in_gateway.add_veth(&port.name(), namespace, mac_for(port.address), mtu)?;
-        self.join_bridge(port)?;
         let inside = namespace.enter(|| {
             if port.ipv6 {
                 // No link-local address: the bridge would drop whatever came from it.

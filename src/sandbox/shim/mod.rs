@@ -24,9 +24,7 @@ use crate::{
 
 const VERSION: u8 = 1;
 /// For gVisor to come up on a machine that is very busy, or emulated.
-const BOOT_TIME: Duration = Duration::from_secs(45);
-/// Many times what a boot takes on a healthy machine.
-const SLOW_BOOT_TIME: Duration = Duration::from_secs(10);
+pub const BOOT_TIME: Duration = Duration::from_secs(45);
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
 /// What a shim is started with. The workload is not part of it, and so is never written here.
@@ -83,6 +81,7 @@ pub struct Status {
     pub shim_pid: i32,
     /// Known once it has booted.
     pub sandbox_pid: Option<i32>,
+    /// An older agent, after a rollback, takes no reply without it.
     pub hid_sysctls: bool,
     pub started: bool,
 }
@@ -151,13 +150,15 @@ impl Shim {
         channel::call(&self.socket(), VERSION, request, &[], limit).context("the sandbox's shim")
     }
 
-    /// `in_doubt` is called if the boot fails or is slow.
-    pub fn await_boot(&self, in_doubt: impl FnOnce()) -> Result<Status> {
-        let ask = |limit| self.call(&Request::AwaitBoot, limit).map(|(status, _)| status);
-        ask(SLOW_BOOT_TIME).or_else(|_| {
-            in_doubt();
-            ask(BOOT_TIME)
-        })
+    pub fn await_boot(&self, limit: Duration) -> Result<Status> {
+        self.call(&Request::AwaitBoot, limit).map(|(status, _)| status)
+    }
+
+    /// If its boot failed with `words`, leaves the directory as it was before that, and says so.
+    pub fn undo_boot_that_said(&self, words: &str) -> bool {
+        let has_said =
+            self.exit().and_then(|exit| exit.start_error).is_some_and(|error| error.contains(words));
+        has_said && [self.exit_file(), self.0.join("runsc")].iter().all(|path| files::remove(path).is_ok())
     }
 
     pub fn start(

@@ -150,7 +150,7 @@ impl Shared {
         {
             let status = &mut lock(&self.state).status;
             (status.sandbox_pid, status.hid_sysctls) =
-                (Some(booted.sandbox_pid.as_raw_pid()), booted.hid_sysctls);
+                (Some(booted.sandbox_pid.as_raw_pid()), launch.hide_sysctls);
         }
         self.booted.notify_all();
         let ends = [booted.sandbox.as_fd(), self.alarm.as_fd()];

@@ -1,0 +1,204 @@
+"""The warm pool. That a claim is held to its memory limit is in test_vm.py."""
+
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.agent import holdfast, runsc_wrapper
+from support.cluster import IMAGE, diagnostic
+from support.outside import WEB
+from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
+
+STRICT = ["--allow-domain", "api.test"]
+MIB = 1 << 20
+
+
+def settings(image, size=1, more=""):
+    return f'sandbox.default_ephemeral_storage = "16Mi"\nwarm_pool = {{ size = {size}, image = "{image}" }}\n{more}\n'
+
+
+def pool(agent):
+    return agent.status()["warmPool"]
+
+
+def spares(agent):
+    records = [json.loads(path.read_text()) for path in agent.state_dir.glob("sandboxes/*/record.json")]
+    return {record["id"] for record in records if record["is_spare"]}
+
+
+def filled(agent):
+    """The spares' ids, once all have booted."""
+    wait_for(lambda: (now := pool(agent))["ready"] == now["size"], 60, lambda: agent.cli("status").stdout)
+    return spares(agent)
+
+
+def assert_gone(ids):
+    wait_for(lambda: not any(processes_mentioning(one) for one in ids), 10)
+
+
+@pytest.fixture
+def warm(new_agent, busybox):
+    def start(size=1, more=""):
+        agent = new_agent(settings(busybox, size, more)).start()
+        return agent, filled(agent)
+
+    return start
+
+
+def test_it_is_off_by_default(agent):
+    assert pool(agent) is None and "holdfast_warm_pool_ready" not in agent.metrics()
+
+
+def test_a_claim_gets_its_own_command_environment_and_limit_and_no_spare_serves_twice(warm, busybox):
+    agent, used = warm()[0], []
+    for word in "one", "two", "three":
+        [spare] = filled(agent)
+        script = "hostname; echo $WORD $(id -u) $PWD; ls /tmp; touch /tmp/mark; head -c 20m /dev/zero >/tmp/large"
+        done = agent.run(busybox, script, "-e", f"WORD={word}", "-u", "7", "-w", "/tmp", *STRICT)
+        assert done.stdout == f"{spare}\n{word} 7 /tmp\n" and "No space left" in done.stderr
+        used.append(spare)
+    assert len(set(used)) == 3 and {one["id"] for one in agent.ps("--all")} == set(used)
+    assert pool(agent)["claims"] == agent.metrics()["holdfast_warm_pool_claims_total"] == 3
+
+
+def test_requests_that_come_together_never_share_a_spare(warm, busybox):
+    agent, ready = warm(2)
+    with ThreadPoolExecutor() as threads:
+        names = list(threads.map(lambda _: agent.output(busybox, "hostname", *STRICT).strip(), range(5)))
+    assert len(set(names)) == 5 and ready <= set(names)
+
+
+@pytest.mark.parametrize(
+    ("policy", "allowed"),
+    [
+        (STRICT, {"api.test"}),
+        (["--allow-domain", "other.test", "--allow-cidr", f"{WEB}/32,tcp,7000"], {"other.test", f"{WEB}:7000"}),
+        (["--allow-cidr", f"{WEB}/32,tcp,7000"], {f"{WEB}:7000"}),
+        (["--deny-dns", "other.test"], {"api.test", f"{WEB}:7000"}),
+        ([], {"api.test", "other.test", f"{WEB}:7000"}),
+    ],
+)
+def test_a_claim_is_under_its_own_policy(warm, busybox, outside, policy, allowed):
+    (agent, [spare]), hosts = warm(), ["api.test", "other.test", f"{WEB}:7000"]
+    outside.arrivals()
+    printed = agent.output(busybox, f"for to in {' '.join(hosts)}; do wget -qO- $to/; done; :", *policy)
+    arrived = b"".join(packet.payload for packet in outside.arrivals())
+    assert agent.latest() == spare
+    assert {host for host in hosts if f"hello {host}/" in printed} == allowed
+    assert {host for host in hosts if f"Host: {host}".encode() in arrived} == allowed
+    assert any(one["name"] == "other.test" for one in agent.egress_log(spare))
+
+
+def test_other_work_starts_cold_and_a_refusal_costs_no_spare(warm, busybox, debian):
+    agent, ready = warm()
+    for image, flags in [
+        (debian, []),
+        (busybox, ["--ephemeral-storage", "32Mi"]),
+        (busybox, ["--pids-limit", "99"]),
+        (busybox, ["--deny-all"]),
+        (busybox, ["--read-only"]),
+        (busybox, ["--mount", f"/m={busybox}"]),
+    ]:
+        assert agent.output(image, "cat /etc/hostname", *flags).strip() not in ready
+    assert agent.run(busybox, "true", "--cpu", "4096").returncode == 125
+    assert spares(agent) == ready and pool(agent)["claims"] == 0
+
+
+def test_spares_are_charged_and_hidden_and_give_way(warm, busybox):
+    agent, ready = warm(2, "capacity.max_sandboxes = 2")
+    assert agent.status()["capacity"]["committed"]["ephemeralStorageBytes"] == 32 * MIB
+    assert agent.ps("--all") == [] and agent.cli("exec", min(ready), "true").returncode == 125
+    assert agent.cli("check").returncode == 0 and "2 of 2 ready" in agent.cli("status").stdout
+    assert "warm-pool" in agent.cli("images", "rm", busybox).stderr
+
+    cold = [agent.detach(busybox, "sleep 600", "--deny-all") for _ in range(2)]
+    assert_gone(ready)
+    assert "max_sandboxes" in wait_for(lambda: pool(agent)["problem"])
+    assert agent.run(busybox, "true").returncode == 125
+    agent.cli("stop", "-t", "0", *cold)
+    assert len(filled(agent)) == 2 and wait_for(lambda: pool(agent)["problem"] is None)
+
+
+def test_a_change_of_the_gateways_rules_empties_it(warm, busybox):
+    agent, before = warm(2)
+    sh(f"{agent.in_gateway} nft add table ip foreign")
+    # At once, before any probe has noticed.
+    assert agent.run(busybox, "hostname", *STRICT).stdout.strip() not in before
+    assert_gone(before)
+    assert not filled(agent) & before
+
+
+def test_a_new_runsc_empties_it(warm, busybox, tmp_path):
+    agent, before = warm(2, f'runsc = "{runsc_wrapper(tmp_path / "runsc", "")}"')
+    runsc_wrapper(tmp_path / "runsc", ": another")
+    assert_gone(before)
+    after = filled(agent)
+    assert not after & before and agent.output(busybox, "hostname").strip() in after
+
+
+def test_a_spare_that_has_died_or_lost_its_root_is_not_used(warm, busybox):
+    agent, [first] = warm()
+    os.kill(int((agent.state_dir / f"sandboxes/{first}/sandbox.pid").read_text()), signal.SIGKILL)
+    wait_for(lambda: first not in spares(agent))
+    [second] = filled(agent)
+    sh(f"umount --lazy {agent.state_dir}/sandboxes/{second}/rootfs")
+    assert agent.output(busybox, "hostname").strip() not in {first, second}
+    assert_gone([second])
+
+
+def test_a_drain_empties_it_until_the_node_resumes(warm):
+    agent, before = warm()
+    assert agent.cli("drain").returncode == 0
+    assert_gone(before)
+    assert "drain" in wait_for(lambda: pool(agent)["problem"])
+    agent.cli("resume")
+    assert filled(agent) != before
+
+
+def test_a_claim_outlives_a_crash_and_spares_outlive_no_agent(new_agent, busybox):
+    agent = new_agent(settings(busybox, 2))
+    baseline = footprint(agent.state_dir)
+    ready = filled(agent.start())
+    claimed = agent.detach(busybox, "sleep 600", *STRICT)
+    wait_for(lambda: len(spares(agent) - ready) == 1)
+    orphans = filled(agent)
+    agent.stop(signal.SIGKILL)
+    agent.start()
+    assert_gone(orphans)
+    assert claimed in ready and agent.cli("exec", claimed, "wget", "-qO-", "api.test").returncode == 0
+    filled(agent)
+    agent.close()
+    assert_returns_to(baseline, agent.state_dir)
+
+
+def test_an_allocation_in_a_spare_has_a_lease_that_ends_with_the_agent_down(cluster):
+    plane, agent, lifecycle = cluster.join(settings(IMAGE))
+    [spare] = filled(agent)
+    began = time.monotonic()
+    lifecycle.create("a", ttl=4)
+    assert [(one["id"], one["allocationId"]) for one in agent.ps()] == [(spare, "a")]
+    agent.stop(signal.SIGKILL)
+    assert_gone([spare])
+    assert time.monotonic() - began >= 4
+    agent.start()
+    assert diagnostic(plane.await_ending("a")) == "EXECUTION_LEASE_EXPIRED"
+
+
+def test_an_image_that_cannot_be_had_is_named_and_holds_up_no_work(new_agent, busybox):
+    agent = new_agent(settings("oci:/nowhere")).start()
+    assert "/nowhere" in wait_for(lambda: pool(agent)["problem"])
+    assert agent.output(busybox, "echo cold") == "cold\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [({}, "also set warm_pool.image"), ({"HOLDFAST_WARM_POOL_IMAGE": "Not An Image"}, "warm_pool.image")],
+)
+def test_a_bad_setting_is_refused_at_start_up(tmp_path, variables, words):
+    env = {"HOLDFAST_STATE_DIR": str(tmp_path / "state"), "HOLDFAST_WARM_POOL_SIZE": "1"} | variables
+    done = holdfast("serve", env=env)
+    assert done.returncode == 1 and words in done.stderr and not (tmp_path / "state").exists()
