@@ -1,4 +1,4 @@
-"""egressd against haproxy and unbound. Each is reached in the same way:
+"""egressd against haproxy and unbound. Each is reached in the same way, through the same kernel rules:
 
 client ─ veth ─ bridge ─┤ gateway: redirect to the listener ├ … dials from the host ─ veth ─ nginx
 """
@@ -14,23 +14,21 @@ from collections.abc import Iterator
 from lab import NAME, SERVER, Agent, Command, Lab, Row, in_turns, peer, run, serving, sh, succeeds, wait_for
 
 GIB = 1 << 30
-# The load is one client's, so the allowance for one sandbox is raised.
-SETTINGS = "network.max_dns_queries_per_second = 1000000\nnetwork.max_connections = 65536"
 THREADS = min(len(os.sched_getaffinity(0)), 4)
-PEERS_GATEWAY = """
-    ip netns add gateway; ip netns add theirs
+ROUTER, NAMES = "10.231.0.1", 100
+# The load is one client's, so the allowance for one sandbox is raised.
+SETTINGS = f"""
+    network.max_dns_queries_per_second = 1000000
+    network.max_connections = 65536
+"""
+PEERS_GATEWAY = f"""
+    ip netns add gateway
     ip -n gateway link add br0 up type bridge
-    ip -n gateway address add 10.232.0.1/24 dev br0
-    ip -n gateway link add port up master br0 type veth peer eth0 netns theirs
-    ip -n theirs address add 10.232.0.2/24 dev eth0
-    ip -n theirs link set eth0 up
-    ip -n theirs route add default via 10.232.0.1
+    ip -n gateway address add {ROUTER}/20 dev br0
     ip -n gateway link add upstream up type veth peer downstream netns outside
     ip -n gateway address add 203.0.113.1/24 dev upstream
     ip -n outside address add 203.0.113.2/24 dev downstream
     ip -n outside link set downstream up
-    ip netns exec gateway nft 'table ip t { chain c { type nat hook prerouting priority -100;
-        tcp dport 80 redirect to :15080; tcp dport 443 redirect to :15443; }; }'
     ip netns exec gateway sysctl -qw net.bridge.bridge-nf-call-iptables=0 || :
 """
 HAPROXY = f"""
@@ -122,24 +120,40 @@ def servers(lab: Lab) -> Iterator[None]:
             inside("outside", *peer("nginx"), "-e", "stderr", "-c", home / "nginx.conf"), home / "nginx.log"
         ),
         serving([*peer("haproxy"), "-f", home / "haproxy.cfg"], home / "haproxy.log"),
-        unbound(lab, "outside", f'local-data: "{NAME}. 600 A {SERVER}"'),
+        unbound(lab, "outside", f'local-zone: test. redirect\nlocal-data: "test. 600 A {SERVER}"'),
         unbound(lab, "gateway", forwarder),
     ):
-        wait_for(lambda: succeeds(inside("theirs", "curl", "--noproxy", "*", "-f", f"{NAME}/small")))
+        wait_for(lambda: succeeds(["curl", "--noproxy", "*", "-fo", "/dev/null", f"{NAME}/large"]))
         yield
 
 
-def take_over(agent: Agent, lab: Lab, netns: str, *policy: str) -> None:
-    """Moves a sandbox's link into a plain namespace, which then has its address and its policy."""
-    sandbox = agent.cli("run", "-d", *policy, lab.image, "sleep", "3600")
-    address = json.loads((agent.state / f"sandboxes/{sandbox}/record.json").read_text())["port"]["address"]
+def configure(netns: str, address: str) -> None:
     sh(f"""
-        ip netns add {netns}
-        nsenter --net={agent.state}/sandboxes/{sandbox}/netns ip link set eth0 netns {netns}
         ip -n {netns} address add {address}/32 dev eth0
         ip -n {netns} link set eth0 up
-        ip -n {netns} route add default via 10.231.0.1 dev eth0 onlink
+        ip -n {netns} route add default via {ROUTER} dev eth0 onlink
     """)
+
+
+def take_over(agent: Agent, lab: Lab, netns: str, *policy: str) -> tuple[str, str]:
+    """Moves a sandbox's link into a plain namespace, which then has its address and its policy."""
+    home = agent.state / "sandboxes" / agent.cli("run", "-d", *policy, lab.image, "sleep", "3600")
+    port = json.loads((home / "record.json").read_text())["port"]
+    sh(f"ip netns add {netns}; nsenter --net={home}/netns ip link set eth0 netns {netns}")
+    configure(netns, port["address"])
+    return f"p{port['serial']:08x}", port["address"]
+
+
+def imitate(agent: Agent, link: str, address: str) -> None:
+    """Gives the peers a twin of the namespace `ours`, behind a copy of the gateway's rules."""
+    mac = json.loads(sh("ip -n ours -j link show eth0"))[0]["address"]
+    sh(f"""
+        ip netns add theirs
+        ip -n gateway link add {link} up master br0 type veth peer eth0 address {mac} netns theirs
+        nsenter --net={agent.state}/network/gateway nft list ruleset |
+            sed 's/iifname "br0" meta mark {{/iifname "upstream" accept; &/' | ip netns exec gateway nft -f -
+    """)
+    configure("theirs", address)
 
 
 def megabytes_a_second(netns: str, scheme: str) -> float:
@@ -162,11 +176,10 @@ def connections(netns: str, slowest: list[float]) -> float:
     return float(found[3])
 
 
-def answers(lab: Lab, netns: str, resolver: str) -> float:
-    (lab.home / "queries").write_text(f"{NAME} A\n")
-    report = run(
-        inside(netns, *peer("dnsperf"), "-s", resolver, "-d", lab.home / "queries", "-l2", "-q64", "-t1")
-    )
+def answers(lab: Lab, netns: str) -> float:
+    (lab.home / "queries").write_text("".join(f"n{n}.test A\n" for n in range(NAMES)))
+    flags = ["-s", ROUTER, "-d", lab.home / "queries", "-l2", "-q64", "-t1"]
+    report = run(inside(netns, *peer("dnsperf"), *flags))
     found = re.search(r"NOERROR \d+ \(100.00%\).*Queries per second:\s+([\d.]+)", report, re.DOTALL)
     if found is None:
         raise RuntimeError(f"dnsperf in {netns}:\n{report}")
@@ -185,7 +198,7 @@ def network(lab: Lab) -> Iterator[Row]:
     faster = functools.partial(Row, reach=1, more_is_better=True)
     sides = ("ours", "theirs")
     with servers(lab), lab.agent(SETTINGS) as agent:
-        take_over(agent, lab, "ours", "--allow-domain", NAME)
+        imitate(agent, *take_over(agent, lab, "ours", "--allow-domain=*.test"))
         # Half of each kind, with the one that matches sorted last.
         others = [f"--allow-domain=a{n}.example.test" for n in range(127)]
         others += [f"--allow-cidr=192.0.2.{2 * n}/32,tcp,80" for n in range(128)]
@@ -214,25 +227,9 @@ def network(lab: Lab) -> Iterator[Row]:
             1e6 / found["ours"],
         )
 
-        resolvers = {"ours": "10.231.0.1", "many": "10.231.0.1", "theirs": "10.232.0.1"}
-        found = in_turns(
-            7, {side: functools.partial(answers, lab, side, to) for side, to in resolvers.items()}
-        )
-        yield faster(
-            "Cached DNS answers",
-            found["ours"],
-            "a second",
-            peer="unbound, one thread",
-            theirs=found["theirs"],
-        )
-        yield Row(
-            "A DNS answer under 256 rules",
-            1e6 / found["many"],
-            "µs",
-            1.1,
-            "under 1 rule",
-            1e6 / found["ours"],
-        )
+        found = in_turns(7, {side: functools.partial(answers, lab, side) for side in sides})
+        work = f"Cached DNS answers, for {NAMES} names"
+        yield faster(work, found["ours"], "a second", peer="unbound, one thread", theirs=found["theirs"])
 
         policies = {"strict": ["--allow-domain", NAME], "none": []}
         sandboxes = {

@@ -49,6 +49,9 @@ struct Registry {
 
 #[derive(Default)]
 struct Daemon {
+    /// Each takes connections from every listener, and keeps them to their end. To hand work from
+    /// thread to thread would cost more than most connections do.
+    workers: Vec<Handle>,
     registry: Mutex<Registry>,
     /// Held from the read of a packet until it is in its journal.
     packet_log: Mutex<Option<OwnedFd>>,
@@ -60,9 +63,9 @@ pub fn run(uid: Option<u32>) -> Result<()> {
     process::limit_file_size(log::MAX_FILE_BYTES)?;
     let uid = uid.map_or_else(await_uid, |uid| process::drop_privileges(uid).map(|()| uid))?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(4);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let _entered = runtime.enter();
-    let daemon = Arc::new(Daemon::default());
+    let workers = (0..threads).map(|_| start_worker()).collect::<io::Result<_>>()?;
+    let daemon = Arc::new(Daemon { workers, ..Daemon::default() });
+    let _entered = daemon.workers.first().map(Handle::enter);
     for stream in channel::inherited_listener()?.incoming() {
         // An error here is one agent's lost connection; it will ask again.
         let Ok(stream) = stream.inspect_err(|_| std::thread::sleep(PAUSE)) else { continue };
@@ -72,6 +75,12 @@ pub fn run(uid: Option<u32>) -> Result<()> {
         .ok();
     }
     Ok(())
+}
+
+fn start_worker() -> io::Result<Handle> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>())).map(|_| handle)
 }
 
 fn await_uid() -> Result<u32> {
@@ -152,12 +161,18 @@ impl Daemon {
         fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true))?;
         let [udp, dns, http, tls, packets] =
             <[OwnedFd; 5]>::try_from(fds).map_err(|_| anyhow!("it needs five sockets"))?;
-        let tcp = |fd: OwnedFd| TcpListener::from_std(fd.into());
+        for listener in [&dns, &http, &tls] {
+            relay::tune(listener).and_then(|()| relay::narrow(listener))?;
+        }
+        for worker in &self.workers {
+            let _entered = worker.enter();
+            let tcp = |fd: &OwnedFd| TcpListener::from_std(fd.try_clone()?.into());
+            worker.spawn(self.clone().accept(tcp(&dns)?, "dns", dns::serve_tcp));
+            worker.spawn(self.clone().accept(tcp(&http)?, "http", http::serve));
+            worker.spawn(self.clone().accept(tcp(&tls)?, "tls", tls::serve));
+        }
         let daemon = self.clone();
         tokio::task::spawn_blocking(move || dns::udp::serve(udp.into(), |source| daemon.gate_for(source)));
-        tokio::spawn(self.clone().accept(tcp(dns)?, "dns", dns::serve_tcp));
-        tokio::spawn(self.clone().accept(tcp(http)?, "http", http::serve));
-        tokio::spawn(self.clone().accept(tcp(tls)?, "tls", tls::serve));
         *lock(&self.packet_log) = Some(packets.try_clone()?);
         let daemon = self.clone();
         tokio::task::spawn_blocking(move || {
@@ -192,7 +207,7 @@ impl Daemon {
                 relay::reset(&stream);
                 continue;
             };
-            if relay::tune(&stream).and_then(|()| relay::narrow(&stream)).is_ok() {
+            if relay::keep_urgent_bytes_in_line(&stream).is_ok() {
                 tokio::spawn(async move {
                     tenant.gone.run_until_cancelled(serve(call, stream)).await;
                     drop(permit);

@@ -2,11 +2,14 @@
 
 use std::{
     io::{self, ErrorKind},
+    os::fd::AsFd,
     sync::Mutex,
     time::{Duration, Instant},
 };
 
-use rustix::net::{Shutdown, sockopt};
+use futures_util::FutureExt;
+use rustix::net::{SendFlags, Shutdown, sockopt};
+use socket2::SockRef;
 use tokio::{
     io::Interest,
     net::TcpStream,
@@ -25,37 +28,47 @@ const GRACE: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// What the kernel may queue beyond what is in flight.
 const UNSENT_BYTES: u32 = 64 << 10;
+/// The same for a fast download, so that it need not be woken for each few packets.
+const WIDE_UNSENT_BYTES: u32 = 1 << 20;
 /// For receive buffers that are not to grow. The kernel allows twice this, for its own overhead.
 const NARROW_BYTES: usize = 64 << 10;
 /// A buffer grows only as it is read from, so a connection that has moved less is still narrow.
 const BULK_BYTES: u64 = 256 << 10;
 
-/// For both sockets of a connection.
-pub fn tune(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    // Otherwise an urgent byte could come and go between a look at the stream and the next.
-    sockopt::set_socket_oobinline(stream, true)?;
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
-    sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE)?;
-    socket2::SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)
+/// For both sockets of a connection. One that is accepted inherits this from its listener.
+pub fn tune(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, KEEP_ALIVE)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEP_ALIVE)?;
+    SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES)
+}
+
+/// Otherwise one could come and go between a look at the stream and the next. It is not left to
+/// inheritance, since a connection may be older than its listener's settings.
+pub fn keep_urgent_bytes_in_line(stream: &TcpStream) -> io::Result<()> {
+    Ok(sockopt::set_socket_oobinline(stream, true)?)
 }
 
 /// The sandbox is next door, so a small window to it is no slower.
-pub fn narrow(stream: &TcpStream) -> io::Result<()> {
-    Ok(sockopt::set_socket_recv_buffer_size(stream, NARROW_BYTES)?)
+pub fn narrow(socket: impl AsFd) -> io::Result<()> {
+    Ok(sockopt::set_socket_recv_buffer_size(socket, NARROW_BYTES)?)
 }
 
-pub async fn write_all(to: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
+pub async fn write_all(to: &TcpStream, bytes: &[u8]) -> io::Result<()> {
+    write_with(to, bytes, SendFlags::empty()).await
+}
+
+async fn write_with(to: &TcpStream, mut bytes: &[u8], flags: SendFlags) -> io::Result<()> {
     while !bytes.is_empty() {
         to.writable().await?;
-        bytes = &bytes[write_some(to, bytes)?..];
+        bytes = &bytes[write_some(to, bytes, flags)?..];
     }
     Ok(())
 }
 
-fn write_some(to: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    to.try_write(bytes)
+fn write_some(to: &TcpStream, bytes: &[u8], flags: SendFlags) -> io::Result<usize> {
+    to.try_io(Interest::WRITABLE, || Ok(rustix::net::send(to, bytes, flags | SendFlags::NOSIGNAL)?))
         .or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
 }
 
@@ -111,7 +124,7 @@ pub struct Pipe<'a> {
 
 impl<'a> Relay<'a> {
     pub fn new(gate: &'a Gate, client: &'a TcpStream, server: &'a TcpStream) -> io::Result<Self> {
-        tune(server)?;
+        tune(server).and_then(|()| keep_urgent_bytes_in_line(server))?;
         Ok(Self {
             gate,
             client,
@@ -170,23 +183,47 @@ impl Pipe<'_> {
         let Relay { gate, server, meter, .. } = self.relay;
         let mut meter = lock(meter);
         meter.last_active = Instant::now();
-        if std::ptr::eq(self.from, *server) && meter.received < BULK_BYTES {
+        if self.is_inward() && meter.received < BULK_BYTES {
             meter.received += bytes as u64;
             if meter.received >= BULK_BYTES {
                 meter.wide = gate.tenant.wide_connections.clone().try_acquire_owned().ok();
-                meter.wide.is_none().then(|| narrow(server));
+                let resized = match meter.wide {
+                    Some(_) => SockRef::from(self.to).set_tcp_notsent_lowat(WIDE_UNSENT_BYTES),
+                    None => narrow(server),
+                };
+                resized.ok();
             }
         }
     }
 
     pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
         self.count(bytes.len());
-        write_all(self.to, bytes).await
+        write_with(self.to, bytes, self.flags()).await
+    }
+
+    /// Like [`Self::send`], when a body is to be copied next. If that has begun, the two share a packet.
+    pub async fn send_head(&self, bytes: &[u8]) -> io::Result<()> {
+        if rustix::io::ioctl_fionread(self.from)? == 0 {
+            return self.send(bytes).await;
+        }
+        self.count(bytes.len());
+        write_with(self.to, bytes, SendFlags::MORE).await
+    }
+
+    fn is_inward(&self) -> bool {
+        std::ptr::eq(self.from, self.relay.server)
+    }
+
+    /// Once the server has closed, all that it sent goes on at once, and the end can share its last packet.
+    fn flags(&self) -> SendFlags {
+        let known = self.is_inward().then(|| self.from.ready(Interest::READABLE).now_or_never()?.ok());
+        let is_ending = known.flatten().is_some_and(|ready| ready.is_read_closed() && !ready.is_error());
+        if is_ending { SendFlags::MORE } else { SendFlags::empty() }
     }
 
     /// How many bytes of a download went without being copied.
     async fn splice(&self, limit: usize) -> io::Result<usize> {
-        let is_wide = std::ptr::eq(self.from, self.relay.server) && lock(&self.relay.meter).wide.is_some();
+        let is_wide = self.is_inward() && lock(&self.relay.meter).wide.is_some();
         if !is_wide || limit <= intake::GLANCE_BYTES {
             return Ok(0);
         }
@@ -203,7 +240,7 @@ impl Pipe<'_> {
             return Ok(Some(moved));
         }
         let copied = intake::look(self.from, limit, |bytes| {
-            let written = (!bytes.is_empty()).then(|| write_some(self.to, bytes)).transpose();
+            let written = (!bytes.is_empty()).then(|| write_some(self.to, bytes, self.flags())).transpose();
             (*written.as_ref().ok().and_then(Option::as_ref).unwrap_or(&0), written)
         });
         copied.await?

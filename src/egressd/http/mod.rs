@@ -160,8 +160,11 @@ async fn inward(call: &Call, pipe: Pipe<'_>, mut expected: mpsc::Receiver<Awaite
             let mut head = Held::default();
             let whole =
                 intake::gather_into(&mut head, pipe.from, &call.gate.tenant, Lines::default()).await?.is_ok();
-            pipe.send(&head.bytes).await?;
             let response = whole.then(|| head::response(&head.bytes, to_head)).flatten();
+            match response {
+                Some((200.., Body::Length(1..))) => pipe.send_head(&head.bytes).await?,
+                _ => pipe.send(&head.bytes).await?,
+            }
             drop(head);
             match response {
                 Some((101, _)) => {
