@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,9 +25,9 @@ def own_processes(agent: Agent) -> list[Path]:
     return found
 
 
-def mebibytes(agent: Agent) -> float:
+def mebibytes(agent: Agent, field: str = "Pss") -> float:
     lines = [line for one in own_processes(agent) for line in (one / "smaps_rollup").read_text().splitlines()]
-    return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
 
 
 def cpu_seconds(agent: Agent) -> float:
@@ -42,20 +43,35 @@ def idle(lab: Lab) -> Iterator[Row]:
         before = cpu_seconds(agent)
         time.sleep(IDLE_SECONDS)
         share, memory = 100 * (cpu_seconds(agent) - before) / IDLE_SECONDS, mebibytes(agent)
-    yield Row("Agent and egressd, idle, with probes running: PSS", memory, "MiB", 24)
+        anonymous = mebibytes(agent, "Pss_Anon")
+    yield Row(
+        f"Agent and egressd, idle, with probes running: PSS, {anonymous:.1f} MiB of it their own",
+        memory,
+        "MiB",
+        24,
+    )
     yield Row("The same: CPU, with the programs that they run", share, "% of a core", 1)
 
 
 def crowd(lab: Lab) -> Iterator[Row]:
-    # The two cannot take turns, so the first is measured both before and after.
+    """An idle gVisor may poll, so the crowd is measured both running and with its sentries paused."""
     with lab.agent('sandbox.default_memory_request = "32Mi"\nsandbox.max_output = "1Mi"') as agent:
         command = [str(word) for word in agent.command("run", *SMALL, lab.image, *HELLO)]
-        before, alone = typical_start(command), mebibytes(agent)
+        before, alone, sentries = typical_start(command), mebibytes(agent), []
         for _ in range(CROWD):
-            agent.cli("run", "-d", *SMALL, lab.image, "sleep", "3600")
-        crowded, each = typical_start(command), (mebibytes(agent) - alone) / CROWD
+            sandbox = agent.cli("run", "-d", *SMALL, lab.image, "sleep", "3600")
+            sentries.append(int((agent.state / f"sandboxes/{sandbox}/sandbox.pid").read_text()))
+            os.kill(sentries[-1], signal.SIGSTOP)
+        paused, each = typical_start(command), (mebibytes(agent) - alone) / CROWD
+        for sentry in sentries:
+            os.kill(sentry, signal.SIGCONT)
+        running = typical_start(command, 3)
+        for sentry in sentries:
+            os.kill(sentry, signal.SIGSTOP)
         agent.stop_all()
         time.sleep(5)
+        # The two cannot take turns, so the first is measured both before and after.
         first = (before + typical_start(command)) / 2
-    yield Row("Starting the 200th live sandbox", crowded, "ms", 1.3, "the first", first)
+    yield Row("Starting the 200th live sandbox", running, "ms", 1.3, "the first", first)
+    yield Row("The same, with the others' gVisor paused", paused, "ms", 1.3, "the first", first)
     yield Row("Our PSS for each further sandbox, shim included", each, "MiB", 1.5)

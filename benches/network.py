@@ -17,7 +17,7 @@ GIB = 1 << 30
 THREADS = min(len(os.sched_getaffinity(0)), 4)
 ROUTER, NAMES = "10.231.0.1", 100
 # The load is one client's, so the allowance for one sandbox is raised.
-SETTINGS = f"""
+SETTINGS = """
     network.max_dns_queries_per_second = 1000000
     network.max_connections = 65536
 """

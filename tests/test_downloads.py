@@ -69,7 +69,9 @@ def test_an_urgent_byte_passes_in_its_place(agent, debian, outside, is_last):
         connection.sendall(rest)
 
     with outside.mock(80, serve):
-        assert sandboxed.call(agent, debian, ALLOW, download, ["x"]) == [digest(content("before") + b"!" + rest)]
+        assert sandboxed.call(agent, debian, ALLOW, download, ["x"]) == [
+            digest(content("before") + b"!" + rest)
+        ]
 
 
 def ask_twice():

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import signal
 import time
 
@@ -137,6 +139,14 @@ def test_it_writes_only_on_a_change_or_a_heartbeat_which_removes_a_forged_label(
         now["lastHeartbeatTime"] > beat["lastHeartbeatTime"]
         and now["lastTransitionTime"] == beat["lastTransitionTime"]
     )
+
+
+def test_the_manuals_query_shows_a_heartbeat(kube, agents):
+    manual = (BASE / "../../docs/kubernetes.md").read_text().splitlines()
+    [query] = [shlex.split(line)[1:] for line in manual if "custom-columns" in line]
+    # No node is ready on a host with no cgroup v2.
+    listed = kube.kubectl(*[word.replace("/ready", "/strict-egress") for word in query])
+    assert re.fullmatch(r"NODE +HEARTBEAT\nn1 +\d{4}-\S+Z\n", listed)
 
 
 def test_a_pod_stays_pending_once_the_proof_is_withdrawn(kube, agents):

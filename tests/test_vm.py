@@ -173,7 +173,9 @@ class TestWithCgroupV2:
 
     def test_a_claim_of_the_warm_pool_is_held_to_its_memory_limit_which_is_verified_again(self, node):
         def spare():
-            output(node, "timeout 120 sh -c 'until holdfast status | grep -q \"1 of 1 ready\"; do sleep 1; done'")
+            output(
+                node, "timeout 120 sh -c 'until holdfast status | grep -q \"1 of 1 ready\"; do sleep 1; done'"
+            )
             return output(node, f"cd {GROUPS}; ls -d */").strip("/\n")
 
         pool = f"HOLDFAST_WARM_POOL_SIZE=1 HOLDFAST_WARM_POOL_IMAGE={BUSYBOX} HOLDFAST_WARM_POOL_MEMORY=128Mi"

@@ -57,7 +57,9 @@ def test_a_claim_gets_its_own_command_environment_and_limit_and_no_spare_serves_
     agent, used = warm()[0], []
     for word in "one", "two", "three":
         [spare] = filled(agent)
-        script = "hostname; echo $WORD $(id -u) $PWD; ls /tmp; touch /tmp/mark; head -c 20m /dev/zero >/tmp/large"
+        script = (
+            "hostname; echo $WORD $(id -u) $PWD; ls /tmp; touch /tmp/mark; head -c 20m /dev/zero >/tmp/large"
+        )
         done = agent.run(busybox, script, "-e", f"WORD={word}", "-u", "7", "-w", "/tmp", *STRICT)
         assert done.stdout == f"{spare}\n{word} 7 /tmp\n" and "No space left" in done.stderr
         used.append(spare)
@@ -76,7 +78,10 @@ def test_requests_that_come_together_never_share_a_spare(warm, busybox):
     ("policy", "allowed"),
     [
         (STRICT, {"api.test"}),
-        (["--allow-domain", "other.test", "--allow-cidr", f"{WEB}/32,tcp,7000"], {"other.test", f"{WEB}:7000"}),
+        (
+            ["--allow-domain", "other.test", "--allow-cidr", f"{WEB}/32,tcp,7000"],
+            {"other.test", f"{WEB}:7000"},
+        ),
         (["--allow-cidr", f"{WEB}/32,tcp,7000"], {f"{WEB}:7000"}),
         (["--deny-dns", "other.test"], {"api.test", f"{WEB}:7000"}),
         ([], {"api.test", "other.test", f"{WEB}:7000"}),

@@ -14,7 +14,7 @@ use super::{
     control::Settings,
     dns,
     log::{Attempt, Entry, Failure},
-    race,
+    race, relay,
     tenant::Tenant,
 };
 use crate::{
@@ -177,7 +177,7 @@ impl Call {
                 if to != first {
                     self.note(Some(name), to, &verdict);
                 }
-                TcpStream::connect((to, port)).await
+                relay::connect((to, port).into()).await
             },
         );
         let attempts = attempts.collect();

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
+    net::SocketAddr,
     os::fd::AsFd,
     sync::Mutex,
     time::{Duration, Instant},
@@ -12,7 +13,7 @@ use rustix::net::{SendFlags, Shutdown, sockopt};
 use socket2::SockRef;
 use tokio::{
     io::Interest,
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     sync::OwnedSemaphorePermit,
     time::{sleep, timeout},
 };
@@ -53,6 +54,13 @@ pub fn keep_urgent_bytes_in_line(stream: &TcpStream) -> io::Result<()> {
 /// The sandbox is next door, so a small window to it is no slower.
 pub fn narrow(socket: impl AsFd) -> io::Result<()> {
     Ok(sockopt::set_socket_recv_buffer_size(socket, NARROW_BYTES)?)
+}
+
+/// The caller has something to send, which then carries the handshake's last acknowledgement too.
+pub async fn connect(to: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    SockRef::from(&socket).set_tcp_quickack(false)?;
+    socket.connect(to).await
 }
 
 pub async fn write_all(to: &TcpStream, bytes: &[u8]) -> io::Result<()> {
@@ -110,6 +118,7 @@ pub struct Relay<'a> {
 
 struct Meter {
     last_active: Instant,
+    has_spoken: bool,
     received: u64,
     wide: Option<OwnedSemaphorePermit>,
 }
@@ -129,7 +138,12 @@ impl<'a> Relay<'a> {
             gate,
             client,
             server,
-            meter: Mutex::new(Meter { last_active: Instant::now(), received: 0, wide: None }),
+            meter: Mutex::new(Meter {
+                last_active: Instant::now(),
+                has_spoken: false,
+                received: 0,
+                wide: None,
+            }),
         })
     }
 
@@ -198,7 +212,12 @@ impl Pipe<'_> {
 
     pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
         self.count(bytes.len());
-        write_with(self.to, bytes, self.flags()).await
+        write_with(self.to, bytes, self.flags()).await?;
+        if !self.is_inward() && !std::mem::replace(&mut lock(&self.relay.meter).has_spoken, true) {
+            // Undoes `connect`, or a server that waits for an acknowledgement would wait 40 ms.
+            SockRef::from(self.to).set_tcp_quickack(true)?;
+        }
+        Ok(())
     }
 
     /// Like [`Self::send`], when a body is to be copied next. If that has begun, the two share a packet.

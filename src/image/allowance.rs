@@ -15,7 +15,7 @@ const ENTRY_BYTES: u64 = 4096;
 pub struct OverLimit(String);
 
 /// Whether the disk has this many bytes to spare, if need be after unused images have gone.
-pub type HasRoom<'a> = &'a dyn Fn(u64) -> bool;
+pub type HasRoom<'a> = &'a (dyn Fn(u64) -> bool + Sync);
 
 pub struct Allowance<'a> {
     limits: &'a config::Images,

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{Format, Image};
-use crate::host::{files, layout::Layout, lock, mount};
+use crate::host::{files, layout::Layout, lock, mount, process::side_by_side};
 
 const MOUNT_ENDING: &str = "mnt";
 
@@ -105,10 +105,12 @@ impl Cache {
             // On the disk before it has its name, or a power cut could leave a cached image with holes.
             let file = File::open(&built)?;
             file.set_modified(SystemTime::now())?;
-            match image.format {
-                Format::Erofs => file.sync_all()?,
-                Format::Directory => rustix::fs::syncfs(&file)?,
-            }
+            let sync = || match image.format {
+                Format::Erofs => Ok(file.sync_all()?),
+                Format::Directory => Ok(rustix::fs::syncfs(&file)?),
+            };
+            let mut leftovers = files::children(work.path()).into_iter().filter(|path| *path != built);
+            side_by_side(sync, || leftovers.try_for_each(|path| files::remove(&path)))?;
             fs::rename(&built, self.path(image)).context("cannot move the image into the cache")?;
         }
         drop(turn);

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{
     Progress,
+    conveyor::convey,
     digest::Checked,
     manifest::{Layer, Location},
     source::{Source, Stream},
@@ -43,8 +44,10 @@ pub fn apply(
 fn unpack(stored: impl Read, layer: &Layer, unpacker: &mut Unpacker<'_>) -> Result<()> {
     let tar = decompress(BufReader::with_capacity(BUFFER_BYTES, stored))?;
     let mut content = Checked::new(tar, Some(&layer.content));
-    unpacker.apply(&mut content)?;
-    io::copy(&mut content.by_ref().take(MAX_PADDING_BYTES), &mut io::sink())?;
+    convey(&mut content, |mut tar| {
+        unpacker.apply(&mut tar)?;
+        Ok(io::copy(&mut tar.take(MAX_PADDING_BYTES), &mut io::sink()).map(drop)?)
+    })?;
     content.compare().context("after decompression")
 }
 

@@ -8,6 +8,7 @@ mod archive;
 mod attributes;
 mod cache;
 mod configuration;
+mod conveyor;
 mod digest;
 pub mod headers;
 mod layer;
