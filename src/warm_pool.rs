@@ -31,7 +31,8 @@ const NOWHERE: &str = "warm-pool.invalid";
 pub fn spec(config: &Config) -> Result<Option<Spec>> {
     let pool = &config.warm_pool;
     let Some(image) = pool.image.as_ref().filter(|_| pool.size > 0) else { return Ok(None) };
-    Reference::parse(image, Path::exists).map_err(|cause| anyhow!("warm_pool.image: {cause}"))?;
+    // A path that is missing for now must not keep the agent from its sandboxes.
+    Reference::parse(image, |_| true).map_err(|cause| anyhow!("warm_pool.image: {cause}"))?;
     let limits =
         Amounts { cpu_milli: pool.cpu, memory_bytes: pool.memory, storage_bytes: pool.ephemeral_storage };
     let policy = NOWHERE.parse().and_then(|rule| Policy::strict(vec![rule], Vec::new()));

@@ -242,3 +242,25 @@ def test_commands_count_against_the_limit_on_processes(new_agent, busybox):
             process.kill()
             process.wait()
         assert sandbox.exec(["true"]).exit_code == 0
+
+
+def test_a_call_works_after_the_process_that_waited_for_it_was_killed(agent, busybox):
+    sandbox = agent.detach(
+        busybox, "until [ -e /go ]; do sleep 1; done; sleep 1; kill -9 -1 && echo killed; sleep 600"
+    )
+    assert agent.cli("exec", sandbox, "touch", "/go").returncode == 0
+    agent.wait_for_output(sandbox, "killed")
+    assert agent.cli("exec", sandbox, "echo", "again").stdout == "again\n"
+    agent.cli("stop", "-t", "0", sandbox)
+
+
+def test_a_program_is_found_as_a_shell_would_find_it(agent, busybox):
+    layout = """
+        mkdir -p /a /b/tool /c /d; echo 'echo wrong' >/a/tool; echo 'echo "$0" $PWD' >/c/tool; chmod +x /c/tool
+        printf '#!/bin/sh\\necho "$0" $PWD' >/d/tool; chmod +x /d/tool; echo ready; sleep 600
+    """
+    sandbox = agent.detach(busybox, layout)
+    agent.wait_for_output(sandbox, "ready")
+    for path, found in [("/a:/b:/c", "/c/tool"), ("/nowhere:/d:/c", "/d/tool")]:
+        assert agent.cli("exec", "-w", "/b", "-e", f"PATH={path}", sandbox, "tool").stdout == f"{found} /b\n"
+    agent.cli("stop", "-t", "0", sandbox)

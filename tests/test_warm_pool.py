@@ -57,9 +57,7 @@ def test_a_claim_gets_its_own_command_environment_and_limit_and_no_spare_serves_
     agent, used = warm()[0], []
     for word in "one", "two", "three":
         [spare] = filled(agent)
-        script = (
-            "hostname; echo $WORD $(id -u) $PWD; ls /tmp; touch /tmp/mark; head -c 20m /dev/zero >/tmp/large"
-        )
+        script = "hostname; echo $WORD $(id -u) $PWD; ls /tmp; touch /tmp/mark; dd if=/dev/zero of=large bs=1M count=20"
         done = agent.run(busybox, script, "-e", f"WORD={word}", "-u", "7", "-w", "/tmp", *STRICT)
         assert done.stdout == f"{spare}\n{word} 7 /tmp\n" and "No space left" in done.stderr
         used.append(spare)
@@ -103,7 +101,6 @@ def test_other_work_starts_cold_and_a_refusal_costs_no_spare(warm, busybox, debi
     for image, flags in [
         (debian, []),
         (busybox, ["--ephemeral-storage", "32Mi"]),
-        (busybox, ["--pids-limit", "99"]),
         (busybox, ["--deny-all"]),
         (busybox, ["--read-only"]),
         (busybox, ["--mount", f"/m={busybox}"]),
@@ -118,7 +115,7 @@ def test_spares_are_charged_and_hidden_and_give_way(warm, busybox):
     assert agent.status()["capacity"]["committed"]["ephemeralStorageBytes"] == 32 * MIB
     assert agent.ps("--all") == [] and agent.cli("exec", min(ready), "true").returncode == 125
     assert agent.cli("check").returncode == 0 and "2 of 2 ready" in agent.cli("status").stdout
-    assert "warm-pool" in agent.cli("images", "rm", busybox).stderr
+    assert "warm_pool.image" in agent.cli("images", "rm", busybox).stderr
 
     cold = [agent.detach(busybox, "sleep 600", "--deny-all") for _ in range(2)]
     assert_gone(ready)

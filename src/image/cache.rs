@@ -134,11 +134,11 @@ impl Cache {
     /// `ensure_unused` is asked while nobody can take a hold.
     pub fn remove(&self, entry: &Entry, ensure_unused: impl FnOnce() -> Result<()>) -> Result<()> {
         let holds = lock(&self.holds);
+        ensure_unused()?;
         ensure!(
             holds.get(&entry.id).is_none_or(|hold| hold.strong_count() == 0),
-            "it is being imported or started"
+            "it is being imported or started, or is warm_pool.image"
         );
-        ensure_unused()?;
         if entry.format == Format::Erofs {
             return Self::unmount(&entry.path.with_extension(MOUNT_ENDING))
                 .and_then(|()| files::remove(&entry.path));

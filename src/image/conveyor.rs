@@ -37,7 +37,10 @@ pub fn convey(mut source: impl Read, work: impl FnOnce(Conveyed) -> Result<()> +
             let read = source.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece);
             match (belt.send(Ok(piece)), read) {
                 (Ok(()), Ok(PIECE_BYTES)) => {}
-                (_, Err(error)) => return Ok(drop(belt.send(Err(error)))),
+                (_, Err(error)) => {
+                    belt.send(Err(error)).ok();
+                    return Ok(());
+                }
                 _ => return Ok(()),
             }
         }

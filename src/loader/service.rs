@@ -19,10 +19,20 @@ const OTHER_UNITS: [&str; 3] =
     ["/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 const COMMAND: &str = "/usr/local/bin/holdfast";
 const SYSTEMCTL_TIME: Duration = Duration::from_secs(90);
+/// For a loader that has been signalled to be gone.
+const EXIT_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
+/// Tries twice.
 fn systemctl(arguments: &[&str]) -> Result<String> {
-    tool::run(tool::command("systemctl", "systemd")?.args(arguments), "", SYSTEMCTL_TIME)
+    let command = || tool::command("systemctl", "systemd");
+    match tool::capture(command()?.args(arguments), "", SYSTEMCTL_TIME)? {
+        (status, output) if status.success() => return Ok(output),
+        // A launcher may signal all of the container. That says nothing of the release that is on trial.
+        (status, _) if status.code().is_none() => std::thread::sleep(EXIT_TIME),
+        _ => {}
+    }
+    tool::run(command()?.args(arguments), "", SYSTEMCTL_TIME)
 }
 
 /// Two installations would undo each other's upgrades.

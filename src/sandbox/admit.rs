@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{
-    Claim, Environment, Handover, Manager, Phase, Record, Sandbox, Spec, mounts::Mount, supervise::Beginning,
+    Claim, Environment, Handover, Manager, Phase, Record, Sandbox, Spec, beginning::Beginning, mounts::Mount,
 };
 use crate::{
     capability::{

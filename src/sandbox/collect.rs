@@ -37,6 +37,9 @@ impl Cached {
 #[error("no image {0} is cached; `holdfast images` lists them")]
 pub struct NotCached(String);
 
+/// Stands for a spare among the sandboxes that use an image.
+const WARM_POOL: &str = "warm-pool";
+
 impl Manager {
     pub fn import(
         &self,
@@ -70,7 +73,7 @@ impl Manager {
                     .map(|name| name.reference.clone())
                     .collect(),
                 sandboxes: running
-                    .map(|record| if record.is_spare { "warm-pool" } else { &record.id }.to_owned())
+                    .map(|record| if record.is_spare { WARM_POOL } else { &record.id }.to_owned())
                     .collect(),
                 environments: environments
                     .iter()
@@ -126,6 +129,7 @@ impl Manager {
                 return Ok(());
             };
             if let Some(id) = now.sandboxes.first() {
+                ensure!(id != WARM_POOL, "it is warm_pool.image");
                 bail!("the sandbox {id} runs on it");
             }
             if let Some(id) = now.environments.first() {

@@ -15,9 +15,9 @@ use tokio::sync::{Semaphore, watch};
 use super::{
     Archive, Claim, Machine, Record, Sandbox,
     allocations::{Allocations, Sequence},
+    beginning::Beginning,
     pool::Pool,
     retention::{self, Ended},
-    supervise::Beginning,
     tally::Tally,
 };
 use crate::{

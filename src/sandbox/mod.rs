@@ -11,6 +11,7 @@ mod admit;
 mod allocations;
 mod archive;
 mod audit;
+mod beginning;
 mod bundle;
 mod capacity;
 pub mod check;

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 use tokio::{runtime::Handle, sync::Notify};
 
-use super::{CreateError, Environment, Manager, Order, Record, Sandbox, Spec, shim, supervise::Beginning};
+use super::{CreateError, Environment, Manager, Order, Record, Sandbox, Spec, beginning::Beginning, shim};
 use crate::{
     capability::{
         Evidence, Reason, Snapshot,

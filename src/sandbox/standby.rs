@@ -34,8 +34,10 @@ pub(super) async fn open(shim: Shim, to_workload: bool) -> Result<Sockets> {
 }
 
 /// With what tells its keeper that it has been taken.
+type Waiting = (Sockets, oneshot::Sender<()>);
+
 #[derive(Clone, Default)]
-pub(super) struct Standby(Arc<Mutex<Option<(Sockets, oneshot::Sender<()>)>>>);
+pub(super) struct Standby(Arc<Mutex<Option<Waiting>>>);
 
 impl Standby {
     /// Not one that has spoken or closed: its process did not start, or has been killed.

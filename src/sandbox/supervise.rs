@@ -17,15 +17,15 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Archive, Claim, Manager, Phase, Record,
     allocations::{Allocation, Sequence},
-    audit, output,
+    audit,
+    beginning::Beginning,
+    output,
     output_pin::Pin,
-    pool::{Basis, Spare},
     shim::{Shim, Status},
     standby::Standby,
 };
 use crate::{
     capability::vigil::Trouble,
-    guest::protocol::Workload,
     host::{blocking, channel::adopt_socket, clock, lock},
     input::text::{printable, without_quotations},
 };
@@ -35,21 +35,11 @@ const SIGTERM: i32 = 15;
 const KILL_TIME: Duration = Duration::from_secs(90);
 const RELEASE_RETRY: Duration = Duration::from_secs(10);
 
-/// How a sandbox comes into this agent's care.
-pub(super) enum Beginning {
-    Cold(Workload),
-    /// In a spare, which has booted already.
-    Warm(Workload, Status),
-    Spare(Basis),
-    /// An earlier agent made it.
-    Adopted,
-}
-
 pub struct Sandbox {
     record: watch::Sender<Arc<Record>>,
     /// Fires on new output, and on each change of the record.
     activity: watch::Sender<()>,
-    kill: CancellationToken,
+    pub(super) kill: CancellationToken,
     /// Its processes are gone or going, and it is about to be released.
     ending: CancellationToken,
     /// It was a spare, and another `Sandbox` has taken its place.
@@ -190,7 +180,7 @@ impl Sandbox {
     }
 
     /// Stores the change, and then shows it. What has happened is shown even if it cannot be stored.
-    async fn update(self: &Arc<Self>, change: impl FnOnce(&mut Record) + Send + 'static) {
+    pub(super) async fn update(self: &Arc<Self>, change: impl FnOnce(&mut Record) + Send + 'static) {
         let sandbox = self.clone();
         blocking(move || {
             let _in_order = lock(&sandbox.updating);
@@ -230,14 +220,7 @@ impl Sandbox {
     pub(super) async fn supervise(self: Arc<Self>, manager: Arc<Manager>, beginning: Beginning) {
         let (record, adopted) = (self.record(), matches!(beginning, Beginning::Adopted));
         if record.ending().is_none() {
-            let running = match beginning {
-                Beginning::Cold(workload) => self.launch(&manager, Some(workload)).await.map(Some),
-                Beginning::Warm(workload, status) => {
-                    self.take_over(&manager, workload, status).await.map(Some)
-                }
-                Beginning::Spare(basis) => self.stand_by(&manager, basis).await.map(|()| None),
-                Beginning::Adopted => self.adopt().await,
-            };
+            let running = self.begin(&manager, beginning).await;
             if self.claimed.is_cancelled() {
                 return;
             }
@@ -259,71 +242,6 @@ impl Sandbox {
             manager.pool.shrank.notify_one();
             blocking(move || manager.forget(&record.id)).await.ok();
         }
-    }
-
-    fn go_on(&self) -> Result<()> {
-        (!self.is_killed()).then_some(()).context("it was stopped before it started")
-    }
-
-    async fn launch(
-        self: &Arc<Self>,
-        manager: &Arc<Manager>,
-        workload: Option<Workload>,
-    ) -> Result<(Status, UnixStream)> {
-        let _turn = manager.boots.acquire().await;
-        let (sandbox, manager) = (self.clone(), manager.clone());
-        blocking(move || {
-            sandbox.go_on()?;
-            let watched = manager.machine.boot(&sandbox.record(), sandbox.claim.as_deref())?;
-            sandbox.go_on()?;
-            workload.map_or(Ok(()), |workload| sandbox.shim.start(workload)).map(|()| watched)
-        })
-        .await
-    }
-
-    async fn take_over(
-        self: &Arc<Self>,
-        manager: &Arc<Manager>,
-        workload: Workload,
-        status: Status,
-    ) -> Result<(Status, UnixStream)> {
-        let (sandbox, manager) = (self.clone(), manager.clone());
-        blocking(move || {
-            let watched = manager.machine.assign(&sandbox.record(), status, sandbox.claim.as_deref())?;
-            sandbox.go_on()?;
-            sandbox.shim.start(workload).map(|()| watched)
-        })
-        .await
-    }
-
-    /// Boots a spare, and returns when it has been claimed, has died or is to be killed.
-    async fn stand_by(self: &Arc<Self>, manager: &Arc<Manager>, basis: Basis) -> Result<()> {
-        let (status, watched) = self.launch(manager, None).await?;
-        let mut watched = adopt_socket(watched)?;
-        // Before it can be claimed, since the claim's record takes the place of this one.
-        self.update(|record| record.phase = Phase::Active).await;
-        let (spare, pool) = (Spare { sandbox: self.clone(), status, basis }, manager.clone());
-        blocking(move || lock(&pool.pool.standing_by).push(spare)).await;
-        tokio::select! {
-            () = self.claimed.cancelled() => {}
-            () = self.kill.cancelled() => {}
-            _ = watched.read_u8() => {}
-        }
-        let (own, pool) = (self.clone(), manager.clone());
-        blocking(move || lock(&pool.pool.standing_by).retain(|spare| !Arc::ptr_eq(&spare.sandbox, &own)))
-            .await;
-        Ok(())
-    }
-
-    /// `None` if it has ended meanwhile, or is not to go on.
-    async fn adopt(&self) -> Result<Option<(Status, UnixStream)>> {
-        let (shim, record) = (self.shim.clone(), self.record());
-        let watched = blocking(move || shim.watch()).await.ok().filter(|(status, _)| status.started);
-        ensure!(
-            watched.is_some() || record.phase == Phase::Active,
-            "the agent was restarted while the sandbox was starting"
-        );
-        Ok(watched.filter(|_| !record.stop_requested && record.loss().is_none() && record.is_listed()))
     }
 
     /// Returns when the shim has ended, or the sandbox is to be killed.
