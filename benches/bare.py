@@ -70,13 +70,14 @@ class Runsc:
     @contextlib.contextmanager
     def running(self) -> Iterator[Command]:
         """Yields the start of a command that runs a program in it."""
-        with serving(self.run("sleep", "3600"), self._home / "log"):
+        with serving(self.run("sleep", "3600"), self._home / "log") as process:
             prefix: Command = [*self._runsc, "exec", "bare"]
             wait_for(lambda: succeeds([*prefix, "true"]))
             try:
                 yield prefix
             finally:
                 run([*self._runsc, "kill", "bare", "KILL"])
+                process.wait(60)
 
 
 class Containerd:
