@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support import sandboxed
-from support.system import wait_for
+from support.system import sh, wait_for
 
 ALLOW = ["--allow-domain", "mock.test"]
 MIB = 1 << 20
@@ -96,3 +96,8 @@ def test_the_request_after_a_large_response_is_still_checked(agent, debian, outs
     with outside.mock(80, serve):
         first, second = sandboxed.call(agent, debian, ALLOW, ask_twice)
     assert first == [200, 8 * MIB] and second[0] == 403 and len(arrived) == 1
+
+
+def test_what_goes_to_a_sandbox_is_not_paced_whatever_the_hosts_default(agent):
+    listeners = sh(f"nsenter --net={agent.state_dir}/network/gateway ss -HOlti").splitlines()
+    assert [" reno " in line for line in listeners] == [True] * 3

@@ -264,3 +264,19 @@ def test_a_program_is_found_as_a_shell_would_find_it(agent, busybox):
     for path, found in [("/a:/b:/c", "/c/tool"), ("/nowhere:/d:/c", "/d/tool")]:
         assert agent.cli("exec", "-w", "/b", "-e", f"PATH={path}", sandbox, "tool").stdout == f"{found} /b\n"
     agent.cli("stop", "-t", "0", sandbox)
+
+
+@pytest.mark.parametrize(("limit", "waiting"), [(128, "4\n"), (127, "")])
+def test_threads_wait_for_the_next_call_only_where_they_are_not_missed(new_agent, busybox, limit, waiting):
+    agent = new_agent(f"sandbox.default_pids_limit = {limit}").start()
+    count = "for p in $(pgrep -f 'exe sessio[n]'); do ls /proc/$p/task | wc -l; done"
+    sandbox = agent.detach(
+        busybox, f"until [ -e /go ]; do sleep 1; done; sleep 2; {count}; echo end; sleep 600"
+    )
+    assert agent.cli("exec", sandbox, "touch", "/go").returncode == 0
+    agent.wait_for_output(sandbox, "end")
+    assert agent.cli("logs", sandbox).stdout == f"{waiting}end\n"
+    as_another = agent.cli(
+        "exec", "-i", "-u", "7", sandbox, "sh", "-c", "id -u; cat", stdin=None, input="typed"
+    )
+    assert as_another.stdout == "7\ntyped"

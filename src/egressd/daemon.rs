@@ -163,6 +163,7 @@ impl Daemon {
             <[OwnedFd; 5]>::try_from(fds).map_err(|_| anyhow!("it needs five sockets"))?;
         for listener in [&dns, &http, &tls] {
             relay::tune(listener).and_then(|()| relay::narrow(listener))?;
+            relay::unpace(listener);
         }
         for worker in &self.workers {
             let _entered = worker.enter();

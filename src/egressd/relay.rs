@@ -56,6 +56,12 @@ pub fn narrow(socket: impl AsFd) -> io::Result<()> {
     Ok(sockopt::set_socket_recv_buffer_size(socket, NARROW_BYTES)?)
 }
 
+/// Nothing on the way to a sandbox can be congested. A host's default of BBR would still pace each
+/// packet by a timer, which halves a download. Reno is in every kernel, though it can be forbidden.
+pub fn unpace(socket: impl AsFd) {
+    sockopt::set_tcp_congestion(socket, "reno").ok();
+}
+
 /// The caller has something to send, which then carries the handshake's last acknowledgement too.
 pub async fn connect(to: SocketAddr) -> io::Result<TcpStream> {
     let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    crew::Crew,
     launch,
     protocol::{Bytes, Message, Workload},
     refusal::{Explain, Result},
@@ -18,13 +19,21 @@ use super::{
     sys,
 };
 
+/// For its input, its signals and its end.
+pub const THREADS: usize = 3;
 const SIGKILL: i32 = 9;
 const SIGWINCH: i32 = 28;
 
 /// The command is the first to die, and the session must not end with it while others are left.
 static KILLING: Mutex<()> = Mutex::new(());
 
-pub fn run(mut workload: Workload, defaults: &Defaults, main: &mut File, mut side: File) -> Result<()> {
+pub fn run(
+    mut workload: Workload,
+    defaults: &Defaults,
+    mut crew: Crew,
+    main: &mut File,
+    mut side: File,
+) -> Result<()> {
     let inherited = std::env::vars_os()
         .filter_map(|(name, value)| Some(format!("{}={}", name.to_str()?, value.to_str()?)));
     workload.env = inherited.chain(workload.env).collect();
@@ -38,11 +47,8 @@ pub fn run(mut workload: Workload, defaults: &Defaults, main: &mut File, mut sid
     let attend = || -> io::Result<_> {
         let (ended, end) = io::pipe()?;
         let (from, is_terminal, was_over) = (main.try_clone()?, child.terminal.is_some(), is_over.clone());
-        child
-            .input
-            .map(|input| streams::thread(move || streams::feed(from, input, is_terminal)))
-            .transpose()?;
-        streams::thread(move || {
+        child.input.map(|input| crew.start(move || streams::feed(from, input, is_terminal))).transpose()?;
+        crew.start(move || {
             obey(&mut side, pid, child.terminal.as_ref());
             // What a command that has finished leaves in the background is meant to stay.
             if !was_over.load(Ordering::SeqCst) {
@@ -51,7 +57,7 @@ pub fn run(mut workload: Workload, defaults: &Defaults, main: &mut File, mut sid
             }
         })?;
         let (report, code) = std::sync::mpsc::channel();
-        streams::thread(move || {
+        crew.start(move || {
             let mut end = Some(end);
             while let Ok((reaped, code)) = sys::wait_for_any_child() {
                 if reaped == pid {

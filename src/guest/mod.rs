@@ -7,6 +7,7 @@
 
 mod codec;
 mod command;
+mod crew;
 pub mod exercise;
 mod files;
 mod init;

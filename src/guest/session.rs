@@ -11,10 +11,11 @@ use std::{
 
 use super::{
     command,
+    crew::Crew,
     files::Files,
     protocol::{Message, Workload, malformed},
     refusal::{EINVAL, Explain, Result, refuse},
-    streams,
+    sys,
 };
 
 pub const ARGUMENT: &str = "session";
@@ -51,11 +52,14 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
 }
 
 fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<()> {
+    // A session may be opened ahead of its call. A change of user would have to interrupt every thread.
+    let is_early = || sys::readable(&[main.as_fd()], false).is_ok_and(|ready| ready == [false]);
+    let mut crew = Crew::gather(command::THREADS, || defaults.owner == (0, 0) && is_early());
     match Message::read(main) {
-        Ok(Message::Start { workload }) => command::run(workload, defaults, main, side),
+        Ok(Message::Start { workload }) => command::run(workload, defaults, crew, main, side),
         Ok(Message::Call { path, call }) => {
             // With no thread to spare, a call that nobody waits for just runs to its end.
-            streams::thread(move || {
+            crew.start(move || {
                 io::copy(&mut side, &mut io::sink()).ok();
                 std::process::exit(1)
             })

@@ -66,7 +66,9 @@ pub struct Replies {
 impl Drop for Replies {
     fn drop(&mut self) {
         let sandbox = self.sandbox.clone();
-        if !self.to_workload && sandbox.record().ending().is_none() {
+        let record = sandbox.record();
+        if !self.to_workload && record.ending().is_none() && record.spec.pids_limit >= standby::MIN_PIDS_LIMIT
+        {
             tokio::spawn(
                 async move { sandbox.standby.clone().keep(sandbox.shim.clone(), sandbox.ended()).await },
             );

@@ -20,6 +20,8 @@ use super::shim::Shim;
 use crate::host::{blocking, channel::adopt_socket};
 
 const LIFE: Duration = Duration::from_secs(30);
+/// Under this, the four threads of one that waits would be missed.
+pub(super) const MIN_PIDS_LIMIT: u32 = 128;
 
 /// The agent's ends of a session's two sockets.
 pub(super) type Sockets = (UnixStream, UnixStream);
