@@ -269,7 +269,7 @@ def test_a_program_is_found_as_a_shell_would_find_it(agent, busybox):
 @pytest.mark.parametrize(("limit", "waiting"), [(128, "4\n"), (127, "")])
 def test_threads_wait_for_the_next_call_only_where_they_are_not_missed(new_agent, busybox, limit, waiting):
     agent = new_agent(f"sandbox.default_pids_limit = {limit}").start()
-    count = "for p in $(pgrep -f 'exe sessio[n]'); do ls /proc/$p/task | wc -l; done"
+    count = "for p in $(ps | awk '/exe sessio[n]/ { print $1 }'); do ls /proc/$p/task | wc -l; done"
     sandbox = agent.detach(
         busybox, f"until [ -e /go ]; do sleep 1; done; sleep 2; {count}; echo end; sleep 600"
     )
