@@ -105,6 +105,36 @@ def test_a_cluster_is_checked_by_any_group_or_a_chosen_one(check):
         assert done.returncode == 2 and words in done.stderr, done.stderr
 
 
+@pytest.mark.parametrize(
+    ("document", "said"),
+    [
+        (
+            {"groupId": "a", "gpu": {"type": "nvidia-a100", "count": 8}},
+            "gpu: this belongs in a group's profile",
+        ),
+        ({"groupId": "a", "profile": {"nested_virtualization": True}}, "this belongs beside groupId"),
+        ({"capacityGroups": [{"groupId": "a"}], "nestedVirtualization": True}, "this belongs beside groupId"),
+        ({"capacityGroups": [{"groupId": "a", "containerCidr": "10.0.0.0/8"}]}, "this belongs at the top"),
+        ({"capacityGroups": [{"groupId": "a"}, {"groupId": "A"}]}, 'two groups "a"'),
+    ],
+)
+def test_a_demand_that_would_go_unchecked_is_an_error(check, document, said):
+    done = check(document)
+    assert done.returncode == 2 and said in done.stderr
+
+
+def test_the_configurations_group_is_the_one_that_is_checked(check, tmp_path):
+    (tmp_path / "config.toml").write_text('capacity_group = {file = "/group.json", id = "big"}')
+    flags = ("--config", tmp_path / "config.toml")
+    assert shortfalls(check({"capacityGroups": [group(), group("big", cpu="999")]}, *flags)) == ["cpu"]
+    assert check(group(), *flags).returncode == 0
+
+
+def test_the_manuals_cluster_can_be_checked(check):
+    example = (REPO / "docs/fleets.md").read_text().split("```json")[1].split("```")[0]
+    assert {"gpu", "nestedVirtualization"} <= set(shortfalls(check(json.loads(example))))
+
+
 def test_a_mismatch_shows_in_status_and_in_the_reports_labels(new_agent, tmp_path):
     file = tmp_path / "cluster.json"
     with Receiver() as receiver:

@@ -239,3 +239,14 @@ def test_an_overlay_overrides_the_image(kube, tmp_path, override, image):
     }
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     assert f"image: {image}\n" in kube.kubectl("apply", "-k", tmp_path, "--dry-run=server", "-o", "yaml")
+
+
+def test_the_manuals_overlay_keeps_the_loader_to_its_own_nodes(kube, tmp_path):
+    overlay = (REPO / "docs/kubernetes.md").read_text().split("```yaml")[1].split("```")[0]
+    (tmp_path / "kustomization.yaml").write_text(
+        overlay.replace("../deploy/kubernetes", os.path.relpath(BASE, tmp_path))
+    )
+    applied = json.loads(kube.kubectl("apply", "-k", tmp_path, "--dry-run=server", "-o", "json"))
+    [pod] = [one["spec"]["template"]["spec"] for one in applied["items"] if one["kind"] == "DaemonSet"]
+    assert pod["nodeSelector"] == {"kubernetes.io/os": "linux", "example.com/pool": "sandboxes"}
+    assert [one["key"] for one in pod["tolerations"]] == ["example.com/pool"]

@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Say where the machine falls short of the CapacityGroup, or the ComputeCluster's groups, in this file
     #[arg(long, value_name = "FILE")]
     check: Option<PathBuf>,
-    /// Check against this one of the cluster's groups [default: any of them]
+    /// Check against this one of the cluster's groups [default: capacity_group.id, or any of them]
     #[arg(long, value_name = "ID", requires = "check")]
     group: Option<String>,
     /// The configuration file [default: /etc/holdfast/config.toml, if it exists]
@@ -53,6 +53,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         let text = if arguments.json { serde_json::to_string_pretty(&profile)? } else { describe(&profile) };
         return terminal::print(&text).map(|()| 0);
     };
+    let fleet = fleet.preferring(config.capacity_group.id.as_deref());
     let nested = LazyCell::new(|| match kvm::probe(&config.kvm_device) {
         Finding::Proven(seen) => (true, seen),
         Finding::Disproven(fault) | Finding::Inconclusive(fault) | Finding::Disabled(fault) => {
@@ -87,7 +88,7 @@ fn verdict(fit: &Fit) -> String {
         if fit.fits { "fits" } else { "falls short of" },
         fit.group_id
     )];
-    if !fit.points.iter().any(|point| point.name == "cpu") {
+    if !fit.covers_hardware() {
         lines.push("The group gives no profile, so the hardware was not compared.".into());
     }
     let points = fit.points.iter().map(|point| {

@@ -104,6 +104,11 @@ impl Fit {
         self.points.iter().filter(|point| !point.met)
     }
 
+    /// False if the group gives no profile.
+    pub fn covers_hardware(&self) -> bool {
+        self.points.iter().any(|point| point.name == "cpu")
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.shortfalls().map(|Point { name, wanted, found, .. }| {
             format!("capacity group {} wants {name} {wanted}, but found: {found}", self.group_id)

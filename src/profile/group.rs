@@ -1,6 +1,6 @@
 //! Reading a `CapacityGroup` or a `ComputeCluster`.
 
-use std::{net::Ipv4Addr, path::Path};
+use std::{collections::HashSet, net::Ipv4Addr, path::Path};
 
 use ipnet::{IpNet, Ipv4Net};
 
@@ -13,6 +13,14 @@ use crate::input::{
 
 /// Alien's, for a cluster that names none.
 const DEFAULT_CONTAINER_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
+
+const PROFILE_KEYS: [&str; 5] = ["cpu", "memoryBytes", "ephemeralStorageBytes", "architecture", "gpu"];
+
+/// Keys that make a demand, and where they belong.
+type Home = (&'static [&'static str], &'static str);
+const IN_A_PROFILE: Home = (&PROFILE_KEYS, "in a group's profile");
+const IN_A_GROUP: Home = (&["profile", "nestedVirtualization"], "beside groupId");
+const AT_THE_TOP: Home = (&["containerCidr"], "at the top of the file");
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Group {
@@ -36,11 +44,24 @@ impl Fleet {
         Self::read(&Node::load(file)?, chosen)
     }
 
+    /// Only the group of that id, if it has one.
+    pub fn preferring(mut self, id: Option<&str>) -> Self {
+        let own = self.groups.iter().find(|group| id.is_some_and(|id| group.id.eq_ignore_ascii_case(id)));
+        if let Some(own) = own {
+            self.groups = vec![own.clone()];
+        }
+        self
+    }
+
     pub(super) fn read(root: &Node, chosen: Option<&str>) -> Result<Self, InputError> {
         let [groups, cidr, id] = fields(root, ["capacityGroups", "containerCidr", "groupId"])?;
         let cidr = cidr.map(|node| node.read(prefix)).transpose()?;
         let (groups, container_cidr) = match (groups, id) {
-            (Some(groups), _) => (groups.items(), cidr.or(Some(DEFAULT_CONTAINER_CIDR.into()))),
+            (Some(groups), _) => {
+                refuse_strays(root, &[IN_A_PROFILE, IN_A_GROUP])?;
+                groups.items().iter().try_for_each(|group| refuse_strays(group, &[AT_THE_TOP]))?;
+                (groups.items(), cidr.or(Some(DEFAULT_CONTAINER_CIDR.into())))
+            }
             (None, Some(_)) => (std::slice::from_ref(root), cidr),
             (None, None) => {
                 return Err(root.error(
@@ -50,6 +71,10 @@ impl Fleet {
         };
         let mut groups = groups.iter().map(group).collect::<Result<Vec<_>, _>>()?;
         groups.first().ok_or_else(|| root.error("the cluster has no capacity group"))?;
+        let mut seen = HashSet::new();
+        if let Some(second) = groups.iter().find(|group| !seen.insert(&group.id)) {
+            return Err(root.error(format!("there are two groups {}", quoted(&second.id))));
+        }
         if let Some(chosen) = chosen {
             let ids: Vec<&str> = groups.iter().map(|group| group.id.as_str()).collect();
             let unknown = format!("there is no group {}; {}", quoted(chosen), suggest(chosen, &ids));
@@ -60,13 +85,24 @@ impl Fleet {
     }
 }
 
+fn plain(key: &str) -> String {
+    key.trim().replace(['_', '-'], "").to_lowercase()
+}
+
+/// A demand in the wrong place would be passed over, and any machine would seem to meet it.
+fn refuse_strays(table: &Node, elsewhere: &[Home]) -> Result<(), InputError> {
+    table.entries()?.iter().try_for_each(|(key, node)| {
+        let home = elsewhere.iter().find(|(keys, _)| keys.iter().any(|name| plain(name) == plain(key)));
+        home.map_or(Ok(()), |(_, place)| Err(node.error(format!("this belongs {place}"))))
+    })
+}
+
 /// The values under `names`, with null as absent. Alien adds keys from time to time, so others are
 /// passed over; but one that is nearly ours is a slip, which would leave a demand unchecked.
 fn fields<'a, const N: usize>(
     table: &'a Node,
     names: [&str; N],
 ) -> Result<[Option<&'a Node>; N], InputError> {
-    let plain = |key: &str| key.trim().replace(['_', '-'], "").to_lowercase();
     let mut found = [None; N];
     for (key, node) in table.entries()? {
         let distances = names.map(|name| strsim::damerau_levenshtein(&plain(key), &plain(name)));
@@ -86,6 +122,7 @@ fn needed<'a>(found: Option<&'a Node>, table: &Node, name: &str) -> Result<&'a N
 }
 
 fn group(table: &Node) -> Result<Group, InputError> {
+    refuse_strays(table, &[IN_A_PROFILE])?;
     let [id, hardware, nested] = fields(table, ["groupId", "profile", "nestedVirtualization"])?;
     let flag = |text: &str| text.to_lowercase().parse().map_err(|_| "it must be true or false");
     Ok(Group {
@@ -96,8 +133,8 @@ fn group(table: &Node) -> Result<Group, InputError> {
 }
 
 fn profile(table: &Node) -> Result<Profile, InputError> {
-    let [cpu, memory, storage, kind, cards] =
-        fields(table, ["cpu", "memoryBytes", "ephemeralStorageBytes", "architecture", "gpu"])?;
+    refuse_strays(table, &[IN_A_GROUP, AT_THE_TOP])?;
+    let [cpu, memory, storage, kind, cards] = fields(table, PROFILE_KEYS)?;
     let known = |text: &str| architecture(text).ok_or("it must be x86_64 or arm64");
     Ok(Profile {
         cpu_milli: needed(cpu, table, "cpu")?.read(parse_cpu)?,

@@ -181,7 +181,8 @@ impl Screen {
         self.field("Committed", &capacity);
         if let Some(fit) = &status.capacity_group {
             let verdict = if fit.fits { "this machine fits it" } else { "this machine falls short of it" };
-            self.field("Capacity group", &format!("{}; {verdict}", fit.group_id));
+            let caveat = if fit.covers_hardware() { "" } else { " (it gives no profile to compare)" };
+            self.field("Capacity group", &format!("{}; {verdict}{caveat}", fit.group_id));
         }
         if live {
             let (count, slots) = (&status.sandboxes, status.capacity.slots);
