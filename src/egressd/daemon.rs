@@ -25,7 +25,7 @@ use super::{
     log::{self, Journal},
     packets, relay,
     tenant::Tenant,
-    tls,
+    tls, tuning,
 };
 use crate::{
     host::{blocking, channel, lock, process},
@@ -162,8 +162,8 @@ impl Daemon {
         let [udp, dns, http, tls, packets] =
             <[OwnedFd; 5]>::try_from(fds).map_err(|_| anyhow!("it needs five sockets"))?;
         for listener in [&dns, &http, &tls] {
-            relay::tune(listener).and_then(|()| relay::narrow(listener))?;
-            relay::unpace(listener);
+            tuning::tune(listener).and_then(|()| tuning::narrow(listener))?;
+            tuning::unpace(listener);
         }
         for worker in &self.workers {
             let _entered = worker.enter();
@@ -208,7 +208,7 @@ impl Daemon {
                 relay::reset(&stream);
                 continue;
             };
-            if relay::keep_urgent_bytes_in_line(&stream).is_ok() {
+            if tuning::keep_urgent_bytes_in_line(&stream).is_ok() {
                 tokio::spawn(async move {
                     tenant.gone.run_until_cancelled(serve(call, stream)).await;
                     drop(permit);

@@ -23,6 +23,7 @@ mod splice;
 mod supervisor;
 mod tenant;
 mod tls;
+mod tuning;
 
 pub use control::TEST_ZONE;
 pub use daemon::run;

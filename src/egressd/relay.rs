@@ -3,7 +3,6 @@
 use std::{
     io::{self, ErrorKind},
     net::SocketAddr,
-    os::fd::AsFd,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -20,47 +19,13 @@ use tokio::{
 
 use tokio_util::sync::CancellationToken;
 
-use super::{gate::Gate, intake, splice};
+use super::{gate::Gate, intake, splice, tuning};
 use crate::host::lock;
 
 /// How long a last answer has to get through, once the connection is lost or refused.
 const GRACE: Duration = Duration::from_secs(3);
-/// The client's own keep-alives end here, and clouds' NATs forget a connection after four minutes.
-const KEEP_ALIVE: Duration = Duration::from_secs(60);
-/// What the kernel may queue beyond what is in flight.
-const UNSENT_BYTES: u32 = 64 << 10;
-/// The same for a fast download, so that it need not be woken for each few packets.
-const WIDE_UNSENT_BYTES: u32 = 1 << 20;
-/// For receive buffers that are not to grow. The kernel allows twice this, for its own overhead.
-const NARROW_BYTES: usize = 64 << 10;
 /// A buffer grows only as it is read from, so a connection that has moved less is still narrow.
 const BULK_BYTES: u64 = 256 << 10;
-
-/// For both sockets of a connection. One that is accepted inherits this from its listener.
-pub fn tune(socket: impl AsFd) -> io::Result<()> {
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEP_ALIVE)?;
-    sockopt::set_tcp_keepintvl(&socket, KEEP_ALIVE)?;
-    SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES)
-}
-
-/// Otherwise one could come and go between a look at the stream and the next. It is not left to
-/// inheritance, since a connection may be older than its listener's settings.
-pub fn keep_urgent_bytes_in_line(stream: &TcpStream) -> io::Result<()> {
-    Ok(sockopt::set_socket_oobinline(stream, true)?)
-}
-
-/// The sandbox is next door, so a small window to it is no slower.
-pub fn narrow(socket: impl AsFd) -> io::Result<()> {
-    Ok(sockopt::set_socket_recv_buffer_size(socket, NARROW_BYTES)?)
-}
-
-/// Nothing on the way to a sandbox can be congested. A host's default of BBR would still pace each
-/// packet by a timer, which halves a download. Reno is in every kernel, though it can be forbidden.
-pub fn unpace(socket: impl AsFd) {
-    sockopt::set_tcp_congestion(socket, "reno").ok();
-}
 
 /// The caller has something to send, which then carries the handshake's last acknowledgement too.
 pub async fn connect(to: SocketAddr) -> io::Result<TcpStream> {
@@ -139,7 +104,7 @@ pub struct Pipe<'a> {
 
 impl<'a> Relay<'a> {
     pub fn new(gate: &'a Gate, client: &'a TcpStream, server: &'a TcpStream) -> io::Result<Self> {
-        tune(server).and_then(|()| keep_urgent_bytes_in_line(server))?;
+        tuning::tune(server).and_then(|()| tuning::keep_urgent_bytes_in_line(server))?;
         Ok(Self {
             gate,
             client,
@@ -208,11 +173,14 @@ impl Pipe<'_> {
             if meter.received >= BULK_BYTES {
                 meter.wide = gate.tenant.wide_connections.clone().try_acquire_owned().ok();
                 let resized = match meter.wide {
-                    Some(_) => SockRef::from(self.to).set_tcp_notsent_lowat(WIDE_UNSENT_BYTES),
-                    None => narrow(server),
+                    Some(_) => tuning::widen(self.to),
+                    None => tuning::narrow(server),
                 };
                 resized.ok();
             }
+        }
+        if self.is_inward() && meter.wide.is_some() {
+            tuning::rein_in(server);
         }
     }
 

@@ -15,6 +15,7 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
 };
 
+use super::tuning;
 use crate::host::lock;
 
 const PIPE_BYTES: usize = 256 << 10;
@@ -59,6 +60,7 @@ pub async fn pass_on(from: &TcpStream, to: &TcpStream, limit: usize) -> io::Resu
         Err(rustix::io::Errno::AGAIN) => 0,
         taken => taken?,
     };
+    tuning::rein_in(from);
     let mut left = taken;
     while left > 0 {
         let drain = || Ok(splice(&conduit.outlet, None, to, None, left, SpliceFlags::NONBLOCK)?);
