@@ -3,7 +3,7 @@ CARGO ?= cargo
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build deps run run-vm test bench lint install deb image
+.PHONY: build deps run run-vm test-assets test bench lint install deb image
 .NOTPARALLEL:
 
 build:
@@ -21,13 +21,14 @@ run-vm:
 	@$(MAKE) --no-print-directory build
 	@scripts/vm.py $(BINARY)
 
-# PYTEST_ARGS='-k egress' narrows the end-to-end tests.
-test:
+test-assets:
 	@scripts/deps vm test
 	@scripts/build-test-image
 	@scripts/build-test-clients
 	@scripts/build-test-vm
-	@$(MAKE) --no-print-directory build
+
+# PYTEST_ARGS='-k egress' narrows the end-to-end tests.
+test: test-assets build
 	$(CARGO) test --release --locked --lib
 	@tests/run $(BINARY) $(PYTEST_ARGS)
 
