@@ -1,13 +1,14 @@
 """What the agent costs when it is idle, and with many sandboxes."""
 
 import contextlib
+import math
 import os
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lab import NAME, Agent, Lab, Row
+from lab import NAME, Agent, Lab, Row, to_first_output, wait_for
 from starts import HELLO, typical_start
 
 CROWD = 199
@@ -53,25 +54,32 @@ def idle(lab: Lab) -> Iterator[Row]:
     yield Row("The same: CPU, with the programs that they run", share, "% of a core", 1)
 
 
+def start_or_give_up(command: list[str]) -> float:
+    """Infinite if it takes too long, or is refused because the proofs have lapsed for want of CPU."""
+    try:
+        return to_first_output(["timeout", "--signal=KILL", "30", *command])
+    except RuntimeError:
+        return math.inf
+
+
 def crowd(lab: Lab) -> Iterator[Row]:
     """An idle gVisor may poll, so the crowd is measured both running and with its sentries paused."""
     with lab.agent('sandbox.default_memory_request = "32Mi"\nsandbox.max_output = "1Mi"') as agent:
         command = [str(word) for word in agent.command("run", *SMALL, lab.image, *HELLO)]
-        before, alone, sentries = typical_start(command), mebibytes(agent), []
+        first, alone, sentries = typical_start(command), mebibytes(agent), []
         for _ in range(CROWD):
             sandbox = agent.cli("run", "-d", *SMALL, lab.image, "sleep", "3600")
             sentries.append(int((agent.state / f"sandboxes/{sandbox}/sandbox.pid").read_text()))
             os.kill(sentries[-1], signal.SIGSTOP)
         paused, each = typical_start(command), (mebibytes(agent) - alone) / CROWD
+        yield Row("Our PSS for each further sandbox, shim included", each, "MiB", 1.5)
+        work = "Starting the 200th live sandbox"
+        yield Row(f"{work}, with the others' gVisor paused", paused, "ms", 1.3, "the first", first)
         for sentry in sentries:
             os.kill(sentry, signal.SIGCONT)
-        running = typical_start(command, 3)
+        running = start_or_give_up(command)
         for sentry in sentries:
-            os.kill(sentry, signal.SIGSTOP)
-        agent.stop_all()
-        time.sleep(5)
-        # The two cannot take turns, so the first is measured both before and after.
-        first = (before + typical_start(command)) / 2
-    yield Row("Starting the 200th live sandbox", running, "ms", 1.3, "the first", first)
-    yield Row("The same, with the others' gVisor paused", paused, "ms", 1.3, "the first", first)
-    yield Row("Our PSS for each further sandbox, shim included", each, "MiB", 1.5)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(sentry, signal.SIGKILL)
+        yield Row("The same, with the others running", running, "ms", 1.3, "the first", first)
+        wait_for(lambda: agent.cli("ps", "--json") == "[]", 600)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shlex
 import statistics
@@ -32,6 +33,8 @@ class Row:
 
     def markdown(self) -> str:
         def shown(value: float) -> str:
+            if math.isinf(value):
+                return "it did not start"
             return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
 
         figure = self.ours / self.theirs if self.peer else self.ours
@@ -39,7 +42,8 @@ class Row:
         bound = ("≥ " if self.more_is_better else "≤ ") + (
             f"{self.reach:g}×" if self.peer else shown(self.reach)
         )
-        against = [f"{self.peer}: {shown(self.theirs)}", f"{figure:.2f}×"] if self.peer else ["", ""]
+        ratio = "" if math.isinf(figure) else f"{figure:.2f}×"
+        against = [f"{self.peer}: {shown(self.theirs)}", ratio] if self.peer else ["", ""]
         return (
             "| "
             + " | ".join([self.work, shown(self.ours), *against, bound, "met" if is_met else "**short**"])

@@ -12,7 +12,7 @@ from network import build_outside, network
 from starts import commands, starts
 from storage import files, imports
 
-GROUPS: list[Callable[[Lab], Iterator[Row]]] = [starts, commands, network, imports, files, crowd, idle]
+GROUPS: list[Callable[[Lab], Iterator[Row]]] = [starts, commands, network, imports, files, idle, crowd]
 
 
 def processor_ticks() -> tuple[int, int]:
