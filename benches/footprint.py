@@ -54,6 +54,15 @@ def idle(lab: Lab) -> Iterator[Row]:
     yield Row("The same: CPU, with the programs that they run", share, "% of a core", 1)
 
 
+def signal_tree(pid: int, number: signal.Signals) -> None:
+    """A sentry's stubs would spin if it alone were stopped."""
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in listing.read_text().split():
+                signal_tree(int(child), number)
+
+
 def start_or_give_up(command: list[str]) -> float:
     """Infinite if it takes too long, or is refused because the proofs have lapsed for want of CPU."""
     try:
@@ -70,16 +79,15 @@ def crowd(lab: Lab) -> Iterator[Row]:
         for _ in range(CROWD):
             sandbox = agent.cli("run", "-d", *SMALL, lab.image, "sleep", "3600")
             sentries.append(int((agent.state / f"sandboxes/{sandbox}/sandbox.pid").read_text()))
-            os.kill(sentries[-1], signal.SIGSTOP)
+            signal_tree(sentries[-1], signal.SIGSTOP)
         paused, each = typical_start(command), (mebibytes(agent) - alone) / CROWD
         yield Row("Our PSS for each further sandbox, shim included", each, "MiB", 1.5)
         work = "Starting the 200th live sandbox"
         yield Row(f"{work}, with the others' gVisor paused", paused, "ms", 1.3, "the first", first)
         for sentry in sentries:
-            os.kill(sentry, signal.SIGCONT)
+            signal_tree(sentry, signal.SIGCONT)
         running = start_or_give_up(command)
         for sentry in sentries:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(sentry, signal.SIGKILL)
+            signal_tree(sentry, signal.SIGKILL)
         yield Row("The same, with the others running", running, "ms", 1.3, "the first", first)
         wait_for(lambda: agent.cli("ps", "--json") == "[]", 600)
