@@ -88,9 +88,9 @@ def commands(lab: Lab) -> Iterator[Row]:
     yield Row("The same, through the CLI", found["cli"], "ms", 0.6, "`runsc exec`", found["runsc"])
 
 
-def typical_start(command: list[str], times: int = 15) -> float:
+def typical_start(command: list[str]) -> float:
     def once() -> float:
         time.sleep(SETTLING_SECONDS)
         return to_first_output(command)
 
-    return statistics.median(once() for _ in range(times))
+    return statistics.median(once() for _ in range(15))
