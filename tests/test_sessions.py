@@ -174,11 +174,32 @@ def test_no_path_is_resolved_on_the_host(sandbox, client, tmp_path):
 
 def test_a_helper_that_is_stopped_or_killed_harms_only_its_own_call(agent, sandbox):
     began = time.monotonic()
-    assert sandbox.exec("kill -STOP $PPID; sleep 600", timeout_seconds=1).exit_code == 124
+    assert sandbox.exec("sleep 0.5; kill -STOP $PPID; sleep 600", timeout_seconds=2).exit_code == 124
     assert time.monotonic() - began < 10
     with pytest.raises(grpc.RpcError, match="helper was killed"):
         sandbox.exec("sleep 0.2; kill -9 $PPID; sleep 1")
     assert sandbox.exec("echo still here").stdout == b"still here\n"
+
+
+@pytest.mark.parametrize(
+    ("trap", "code"),
+    [
+        # The helper looks the user up between reading the request and reporting the start.
+        ("rm -f /etc/passwd; mkfifo /etc/passwd; echo set; exec 3>/etc/passwd", 137),
+        ("sleep 2; kill -STOP -1; echo set; sleep 2", 125),
+    ],
+    ids=["it may have run", "the helper never read it"],
+)
+def test_a_command_whose_sandbox_ends_before_its_start_is_reported(agent, busybox, trap, code):
+    sandbox = agent.detach(busybox, f"until [ -e /go ]; do sleep 0.1; done; {trap}; echo sprung; sleep 600")
+    assert agent.cli("exec", sandbox, "touch", "/go").returncode == 0
+    agent.wait_for_output(sandbox, "set")
+    with ThreadPoolExecutor(1) as pool:
+        command = pool.submit(agent.cli, "exec", sandbox, "true")
+        agent.wait_for_output(sandbox, "sprung")
+        agent.cli("stop", "-t", "0", sandbox)
+    assert command.result().returncode == code and "not running" in command.result().stderr
+    assert agent.cli("exec", sandbox, "true").returncode == 125
 
 
 def frame(kind, *parts):

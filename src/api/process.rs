@@ -117,8 +117,7 @@ impl Api {
             secret_files: Vec::new(),
         };
         let mut session = self.sandbox(&open.allocation_id)?.open_session(false).await?;
-        session.tell(&Message::Start { workload }).await?;
-        session.replies.expect(Message::Started).await?;
+        session.start(workload).await?;
         let (outbox, events) = mpsc::channel(2);
         tokio::spawn(attend(session, inputs, outbox, limit));
         Ok(ReceiverStream::new(events).boxed())

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{Sandbox, standby};
 use crate::{
-    guest::protocol::{CHUNK_BYTES, Message},
+    guest::protocol::{CHUNK_BYTES, Message, Workload},
     input::text::{clip, printable},
 };
 
@@ -24,7 +24,7 @@ pub(super) const MAX_SESSIONS: usize = 256;
 const MAX_REPLY_BYTES: usize = CHUNK_BYTES + 64;
 /// For the helper to answer, in a sandbox that may be short of CPU.
 pub const ANSWER_TIME: Duration = Duration::from_secs(60);
-/// For the agent to clean up after a sandbox that has ended, and to say why it did.
+/// For the agent to notice that a sandbox has ended.
 const ENDING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +60,8 @@ pub struct Replies {
     socket: BufReader<OwnedReadHalf>,
     sandbox: Arc<Sandbox>,
     to_workload: bool,
+    /// The helper went without reading all that it was sent.
+    left_unread: bool,
     _place: OwnedSemaphorePermit,
 }
 
@@ -96,6 +98,7 @@ impl Sandbox {
                     socket: BufReader::new(replies),
                     sandbox: self.clone(),
                     to_workload,
+                    left_unread: false,
                     _place: place,
                 },
                 requests: Requests(requests),
@@ -119,6 +122,8 @@ impl Sandbox {
     /// A session that breaks most often does so because its sandbox has ended.
     async fn explain(&self, otherwise: SessionError) -> SessionError {
         timeout(ENDING_TIME, self.ended()).await.ok();
+        // The reason is known only after the clean-up, which is slow on a machine that is short of memory.
+        timeout(ANSWER_TIME, self.settled()).await.ok();
         self.why_not_running().unwrap_or(otherwise)
     }
 }
@@ -142,7 +147,10 @@ impl Replies {
                 Err(SessionError::Refused { errno, cause: printable(&clip(&cause, 1024)) })
             }
             Ok(message) => Ok(message),
-            Err(_) => Err(self.sandbox.explain(SessionError::Broken).await),
+            Err(error) => {
+                self.left_unread |= error.kind() == io::ErrorKind::ConnectionReset;
+                Err(self.sandbox.explain(SessionError::Broken).await)
+            }
         }
     }
 
@@ -170,6 +178,16 @@ impl Requests {
 }
 
 impl Session {
+    /// The helper reports a start after it has made it, and the command may end the sandbox in between.
+    /// So a command that the helper has read counts as started, and its first reply is that ending.
+    pub async fn start(&mut self, workload: Workload) -> Result<()> {
+        self.tell(&Message::Start { workload }).await?;
+        match self.replies.expect(Message::Started).await {
+            Err(SessionError::NotRunning(_)) if !self.replies.left_unread => Ok(()),
+            answer => answer,
+        }
+    }
+
     /// For a message that the helper is to take at once.
     pub async fn tell(&mut self, message: &Message) -> Result<()> {
         match timeout(ANSWER_TIME, self.requests.send(message)).await {
