@@ -10,7 +10,6 @@ use super::streams;
 type Work = Box<dyn FnOnce() + Send>;
 
 /// Those that are given no work end when this is dropped.
-#[derive(Default)]
 pub struct Crew(Vec<SyncSender<Work>>);
 
 impl Crew {

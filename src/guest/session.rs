@@ -64,6 +64,7 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<()> {
                 std::process::exit(1)
             })
             .ok();
+            drop(crew);
             Files { defaults, channel: main }.call(&path, call)
         }
         _ => refuse(EINVAL, "this sandbox was started by an older holdfast, which lacks that call".into()),
