@@ -29,6 +29,12 @@ pub struct Group {
     pub needs_nested_virtualization: bool,
 }
 
+impl Group {
+    fn is_called(&self, id: &str) -> bool {
+        self.id.eq_ignore_ascii_case(id)
+    }
+}
+
 /// The groups that a machine may belong to.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fleet {
@@ -46,8 +52,7 @@ impl Fleet {
 
     /// Only the group of that id, if it has one.
     pub fn preferring(mut self, id: Option<&str>) -> Self {
-        let own = self.groups.iter().find(|group| id.is_some_and(|id| group.id.eq_ignore_ascii_case(id)));
-        if let Some(own) = own {
+        if let Some(own) = self.groups.iter().find(|group| id.is_some_and(|id| group.is_called(id))) {
             self.groups = vec![own.clone()];
         }
         self
@@ -78,7 +83,7 @@ impl Fleet {
         if let Some(chosen) = chosen {
             let ids: Vec<&str> = groups.iter().map(|group| group.id.as_str()).collect();
             let unknown = format!("there is no group {}; {}", quoted(chosen), suggest(chosen, &ids));
-            groups.retain(|group| group.id.eq_ignore_ascii_case(chosen));
+            groups.retain(|group| group.is_called(chosen));
             groups.first().ok_or_else(|| root.error(unknown))?;
         }
         Ok(Self { groups, container_cidr })
