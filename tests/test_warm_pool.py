@@ -25,6 +25,10 @@ def pool(agent):
     return agent.status()["warmPool"]
 
 
+def misses(agent):
+    return {reason: count for reason, count in pool(agent)["misses"].items() if count}
+
+
 def spares(agent):
     records = [json.loads(path.read_text()) for path in agent.state_dir.glob("sandboxes/*/record.json")]
     return {record["id"] for record in records if record["is_spare"]}
@@ -108,6 +112,9 @@ def test_other_work_starts_cold_and_a_refusal_costs_no_spare(warm, busybox, debi
         assert agent.output(image, "cat /etc/hostname", *flags).strip() not in ready
     assert agent.run(busybox, "true", "--cpu", "4096").returncode == 125
     assert spares(agent) == ready and pool(agent)["claims"] == 0
+    assert misses(agent) == {"IMAGE": 1, "STORAGE_LIMIT": 2, "NETWORK": 1, "MOUNTS": 1}
+    assert agent.metrics()["holdfast_warm_pool_misses_total STORAGE_LIMIT"] == 2
+    assert "2 for STORAGE_LIMIT" in " ".join(agent.cli("status").stdout.split())
 
 
 def test_spares_are_charged_and_hidden_and_give_way(warm, busybox):
@@ -193,7 +200,7 @@ def test_an_allocation_in_a_spare_has_a_lease_that_ends_with_the_agent_down(clus
 def test_an_image_that_cannot_be_had_is_named_and_holds_up_no_work(new_agent, busybox):
     agent = new_agent(settings("oci:/nowhere")).start()
     assert "/nowhere" in wait_for(lambda: pool(agent)["problem"])
-    assert agent.output(busybox, "echo cold") == "cold\n"
+    assert agent.output(busybox, "echo cold") == "cold\n" and misses(agent) == {"NONE_READY": 1}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ use anyhow::Result;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
-        counter::ConstCounter,
+        counter::{ConstCounter, Counter},
         family::Family,
         gauge::{ConstGauge, Gauge},
     },
@@ -88,6 +88,11 @@ fn describe_node(page: &mut Page, status: &Status) {
             "Sandboxes that started in one of them",
             ConstCounter::new(pool.claims),
         );
+        let misses = Family::<Labels, Counter>::default();
+        for (reason, count) in &pool.misses {
+            misses.get_or_create(&label("reason", reason)).inc_by(*count);
+        }
+        page.0.register("warm_pool_misses", "Sandboxes that started cold", misses);
     }
     if let Some(cluster) = &status.kubernetes {
         page.gauge(

@@ -106,6 +106,8 @@ pub struct WarmPool {
     pub ready: usize,
     /// Since the agent started.
     pub claims: u64,
+    /// Sandboxes that started cold in that time, by reason.
+    pub misses: BTreeMap<String, u64>,
     /// Why it is not being filled.
     pub problem: Option<String>,
 }
@@ -251,6 +253,7 @@ impl Status {
                 size,
                 ready: node.sandboxes.spares_ready(),
                 claims: node.sandboxes.tally.warm_starts.get(),
+                misses: node.sandboxes.pool.misses(),
                 problem: lock(&node.sandboxes.pool.trouble).clone(),
             }),
             control_plane: link.map(|link| control_plane(node, link, &records)),

@@ -4,11 +4,13 @@
 //! claim replaces that record under the same id, and from then on nothing knows that it was a spare.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::Result;
+use strum::VariantNames;
 use tokio::{runtime::Handle, sync::Notify};
 
 use super::{CreateError, Environment, Manager, Order, Record, Sandbox, Spec, beginning::Beginning, shim};
@@ -46,17 +48,45 @@ pub struct Pool {
     pub shrank: Notify,
     /// Why it is not being filled, while it is not.
     pub trouble: Mutex<Option<String>>,
+    misses: Mutex<[u64; Miss::VARIANTS.len()]>,
 }
 
-/// Whether all that is fixed at a boot is the same. The rest is given at the claim.
-fn suits(spare: &Record, wanted: &Record) -> bool {
-    let fixed = |record: &Record| {
-        let Spec { request, storage_limit, pids_limit, .. } = &record.spec;
-        let image = record.image().map(|image| (image.id.clone(), image.format));
-        let limits = (request.limits.memory_bytes, request.limits.cpu_milli, *storage_limit, *pids_limit);
-        (image, limits, record.spec.has_link(), record.mounts.len(), request.secret_paths.len())
-    };
-    fixed(spare) == fixed(wanted)
+impl Pool {
+    /// How many sandboxes have started cold, for every reason that there is.
+    pub fn misses(&self) -> BTreeMap<String, u64> {
+        Miss::VARIANTS.iter().map(ToString::to_string).zip(*lock(&self.misses)).collect()
+    }
+}
+
+/// Why a sandbox started cold. All but the first name what it wanted otherwise than a spare has it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, VariantNames)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+enum Miss {
+    NoneReady,
+    Image,
+    MemoryLimit,
+    CpuLimit,
+    StorageLimit,
+    PidsLimit,
+    Network,
+    Mounts,
+}
+
+/// The first difference in what is fixed at a boot. The rest is given at the claim.
+fn difference(spare: &Record, wanted: &Record) -> Option<Miss> {
+    let image = |record: &Record| record.image().map(|image| (image.id.clone(), image.format));
+    let mounts = |record: &Record| (record.mounts.len(), record.spec.request.secret_paths.len());
+    let (has, wants) = (&spare.spec, &wanted.spec);
+    let comparisons = [
+        (Miss::Image, image(spare) == image(wanted)),
+        (Miss::MemoryLimit, has.request.limits.memory_bytes == wants.request.limits.memory_bytes),
+        (Miss::CpuLimit, has.request.limits.cpu_milli == wants.request.limits.cpu_milli),
+        (Miss::StorageLimit, has.storage_limit == wants.storage_limit),
+        (Miss::PidsLimit, has.pids_limit == wants.pids_limit),
+        (Miss::Network, has.has_link() == wants.has_link()),
+        (Miss::Mounts, mounts(spare) == mounts(wanted)),
+    ];
+    comparisons.into_iter().find_map(|(miss, is_same)| (!is_same).then_some(miss))
 }
 
 impl Manager {
@@ -114,13 +144,15 @@ impl Manager {
         snapshot: &Snapshot,
     ) -> Result<Option<shim::Status>> {
         let mut standing_by = lock(&self.pool.standing_by);
-        if standing_by.is_empty() {
-            return Ok(None);
-        }
+        let missed = |miss: Option<Miss>| {
+            lock(&self.pool.misses)[miss.unwrap_or(Miss::NoneReady) as usize] += 1;
+            Ok(None)
+        };
+        let Some(first) = standing_by.first() else { return missed(None) };
         let basis = self.basis(snapshot);
         let is_fit = |Spare { sandbox, status, basis: made_under }: &Spare| {
             let record = sandbox.record();
-            if sandbox.is_killed() || !suits(&record, wanted) {
+            if sandbox.is_killed() || difference(&record, wanted).is_some() {
                 return false;
             }
             let is_sound = *made_under == basis && self.machine.verify_spare(&record, *status).is_ok();
@@ -129,7 +161,9 @@ impl Manager {
             }
             is_sound
         };
-        let Some(place) = standing_by.iter().position(is_fit) else { return Ok(None) };
+        let Some(place) = standing_by.iter().position(is_fit) else {
+            return missed(difference(&first.sandbox.record(), wanted));
+        };
         let spare = standing_by[place].sandbox.record();
         wanted.port =
             spare.port.clone().map(|port| Port { policy: wanted.spec.request.policy.clone(), ..port });

@@ -9,7 +9,7 @@ use crate::{
         quantity::{format_bytes, format_cpu},
         text::printable,
     },
-    report::status::{Capability, ControlPlane, Identity, Kubernetes, Status, Transition},
+    report::status::{Capability, ControlPlane, Identity, Kubernetes, Status, Transition, WarmPool},
 };
 
 const GREEN: &str = "32";
@@ -194,14 +194,7 @@ impl Screen {
                 ),
             );
             if let Some(pool) = &status.warm_pool {
-                let problem = pool.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
-                self.field(
-                    "Warm pool",
-                    &format!(
-                        "{} of {} ready, {} claimed so far{problem}",
-                        pool.ready, pool.size, pool.claims
-                    ),
-                );
+                self.field("Warm pool", &warm_pool(pool));
             }
             if status.draining {
                 self.paragraph(
@@ -229,6 +222,17 @@ impl Screen {
             .iter()
             .for_each(|warning| self.paragraph(&format!("{:LABEL_WIDTH$}", "Warning"), YELLOW, warning));
     }
+}
+
+fn warm_pool(pool: &WarmPool) -> String {
+    let misses = pool.misses.iter().filter(|(_, count)| **count > 0);
+    let misses: Vec<_> = misses.map(|(reason, count)| format!("{count} for {reason}")).collect();
+    let parts = [
+        Some(format!("{} of {} ready, {} claimed so far", pool.ready, pool.size, pool.claims)),
+        (!misses.is_empty()).then(|| format!("started cold: {}", misses.join(", "))),
+        pool.problem.clone(),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
 fn link(link: &ControlPlane) -> String {
