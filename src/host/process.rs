@@ -24,6 +24,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
+pub use super::sys::refuse_barrier_registration;
 use super::{cgroup::Group, files, sys, tool};
 
 /// One process, held by descriptor so that a reused id cannot be mistaken for it.

@@ -10,7 +10,7 @@ use std::{
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use nix::errno::Errno;
+use nix::{errno::Errno, libc};
 
 /// `struct loop_config` of `<linux/loop.h>`, with the fields that stay zero as padding.
 #[repr(C)]
@@ -78,6 +78,37 @@ pub fn tie_child(command: &mut Command) {
         if rustix::process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
     };
     // SAFETY: as for `detach_child`: two bare system calls, and an error that is a plain number.
+    unsafe { command.pre_exec(between_fork_and_exec) };
+}
+
+/// Makes the child and its descendants fail to register for private memory barriers, as they would on a
+/// kernel that has none. It is no protection, so the child runs even if this cannot be set.
+pub fn refuse_barrier_registration(command: &mut Command) {
+    const LOAD: u16 = 0x20;
+    const SKIP_UNLESS_EQUAL: u16 = 0x15;
+    const RETURN: u16 = 0x06;
+    /// Offsets in `struct seccomp_data`. The second is that of the low half, on a little-endian machine.
+    const NUMBER: u32 = 0;
+    const FIRST_ARGUMENT: u32 = 16;
+    const REGISTER_PRIVATE_EXPEDITED: u32 = 1 << 4;
+    let step = |code, k, skip| libc::sock_filter { code, jt: 0, jf: skip, k };
+    let mut filter = [
+        step(LOAD, NUMBER, 0),
+        step(SKIP_UNLESS_EQUAL, libc::SYS_membarrier.try_into().unwrap_or(u32::MAX), 3),
+        step(LOAD, FIRST_ARGUMENT, 0),
+        step(SKIP_UNLESS_EQUAL, REGISTER_PRIVATE_EXPEDITED, 1),
+        step(RETURN, libc::SECCOMP_RET_ERRNO | libc::EINVAL.cast_unsigned(), 0),
+        step(RETURN, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let between_fork_and_exec = move || -> io::Result<()> {
+        let len = filter.len().try_into().unwrap_or(0);
+        let program = libc::sock_fprog { len, filter: filter.as_mut_ptr() };
+        let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+        // SAFETY: the kernel only reads `program`, and at most the steps that `filter` has. Both outlive the call.
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) };
+        Ok(())
+    };
+    // SAFETY: as for `detach_child`: one bare system call.
     unsafe { command.pre_exec(between_fork_and_exec) };
 }
 

@@ -23,6 +23,15 @@ use crate::{
 };
 
 const SYSCTLS: &str = "/proc/sys/net";
+/// In the warning that runsc gives for [`process::refuse_barrier_registration`].
+const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
+
+/// What runsc said during a boot, as one line, without what we made it say.
+pub fn complaint(said: &str) -> String {
+    tool::one_line(
+        &said.split_inclusive('\n').filter(|line| !line.contains(BARRIER_WARNING)).collect::<String>(),
+    )
+}
 
 pub struct Booted {
     pub sandbox_pid: Pid,
@@ -49,6 +58,11 @@ impl Boot<'_> {
         run.arg("--bundle").arg(&self.shim.0).arg("--pid-file").arg(&pid_file).arg(&self.launch.id);
         run.stdin(OwnedFd::from(helpers_end)).stdout(stdout).stderr(stderr);
         process::detach(&mut run, self.launch.cgroup.as_ref())?;
+        // Older builds register each time that they start, three times in a row in a boot, and each time
+        // waits for an RCU grace period. Only the KVM platform has any use for it.
+        if !self.launch.flags.iter().any(|flag| flag == "--platform=kvm") {
+            process::refuse_barrier_registration(&mut run);
+        }
         let spawn = || {
             if self.launch.hide_sysctls { process::spawn_hiding(&mut run, SYSCTLS) } else { Ok(run.spawn()?) }
         };

@@ -20,7 +20,11 @@ use rustix::{
     process::{Pid, Signal, WaitOptions},
 };
 
-use super::{BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION, boot::Boot, pump::Pump};
+use super::{
+    BOOT_TIME, Exit, Launch, Request, Shim, Status, VERSION,
+    boot::{self, Boot},
+    pump::{self, Pump},
+};
 use crate::{
     guest::protocol::{Bytes, Message, SecretFile, Size, Workload},
     host::{channel, clock, files, lock, process, tool},
@@ -96,7 +100,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
     let lease_expired = lock(&shared.state).lease.has_expired(clock::uptime());
     let code = reap_all(sandbox.as_ref().ok().copied());
     shared.pump.finish();
-    let preamble = tool::one_line(&pump.join().unwrap_or_default());
+    let preamble = boot::complaint(&pump.join().unwrap_or_default());
     // A workload can end before the thread that started it has taken note.
     let _no_exchange = lock(&shared.helper);
     let state = lock(&shared.state);
@@ -144,8 +148,10 @@ impl Shared {
         stdout: PipeWriter,
         stderr: PipeWriter,
     ) -> Result<Pid> {
+        let complaints = stderr.try_clone()?;
         let booted =
             Boot { shim, launch, alarm: self.alarm.as_fd(), began: Instant::now() }.run(stdout, stderr)?;
+        pump::wait_until_read(complaints);
         *lock(&self.helper) = Some(booted.channel);
         {
             let status = &mut lock(&self.state).status;

@@ -1,7 +1,7 @@
 //! The shim's care of the sandbox's stdout and stderr.
 
 use std::{
-    io::{PipeReader, Read, Write},
+    io::{PipeReader, PipeWriter, Read, Write},
     os::{fd::AsFd, unix::net::UnixStream},
     sync::{
         Mutex,
@@ -22,6 +22,12 @@ const MAX_PREAMBLE_BYTES: usize = 4096;
 const MAX_WATCHERS: usize = 8;
 
 const READER_POLL: std::time::Duration = std::time::Duration::from_millis(10);
+
+/// So that what runsc has said is not taken for the workload's. It waits for about 10 s at most.
+pub fn wait_until_read(pipe: PipeWriter) {
+    let is_unread = |_: &u32| rustix::io::ioctl_fionread(&pipe).is_ok_and(|bytes| bytes > 0);
+    (0..1000).take_while(is_unread).for_each(|_| std::thread::sleep(READER_POLL));
+}
 
 #[derive(Default)]
 pub struct Pump {
@@ -69,9 +75,11 @@ impl Pump {
             };
             // Taken out and put back last, so that a busy stream cannot starve the other.
             let (stream, mut pipe) = pipes.remove(ready);
+            // Before the read, since an empty pipe lets the workload start.
+            let is_the_workloads = self.workload_speaks.load(Ordering::SeqCst);
             let Ok(length @ 1..) = pipe.read(&mut buffer) else { continue };
             pipes.push((stream, pipe));
-            if self.workload_speaks.load(Ordering::SeqCst) {
+            if is_the_workloads {
                 self.make_room(&mut writer, pin, length);
                 writer.append(stream, &buffer[..length], clock::unix_millis());
                 // A watcher whose socket is full has been told often enough already.
