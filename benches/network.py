@@ -211,7 +211,7 @@ def network(lab: Lab) -> Iterator[Row]:
 
         slowest: dict[str, list[float]] = {side: [] for side in (*sides, "many")}
         found = in_turns(
-            7, {side: functools.partial(connections, side, times) for side, times in slowest.items()}
+            15, {side: functools.partial(connections, side, times) for side, times in slowest.items()}
         )
         yield faster(
             "New connections, 16 at a time", found["ours"], "a second", peer="haproxy", theirs=found["theirs"]
