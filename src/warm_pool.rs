@@ -14,10 +14,10 @@ use crate::{
     image::{Hold, Image, Reference},
     node::Node,
     policy::Policy,
-    sandbox::{Amounts, Request, Spec},
+    sandbox::{Amounts, CreateError, Request, Spec},
 };
 
-/// How soon it notices room that has come free, and tries again after a failure.
+/// How soon it notices disk that has come free, and tries again after a failure.
 const INTERVAL: Duration = Duration::from_secs(5);
 /// A boot would slow the start of the sandbox that it replaces.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -30,9 +30,9 @@ const NOWHERE: &str = "warm-pool.invalid";
 /// What each spare is booted with; `None` if the pool is off.
 pub fn spec(config: &Config) -> Result<Option<Spec>> {
     let pool = &config.warm_pool;
-    let Some(image) = pool.image.as_ref().filter(|_| pool.size > 0) else { return Ok(None) };
-    // A path that is missing for now must not keep the agent from its sandboxes.
-    Reference::parse(image, |_| true).map_err(|cause| anyhow!("warm_pool.image: {cause}"))?;
+    if pool.size == 0 {
+        return Ok(None);
+    }
     let limits =
         Amounts { cpu_milli: pool.cpu, memory_bytes: pool.memory, storage_bytes: pool.ephemeral_storage };
     let policy = NOWHERE.parse().and_then(|rule| Policy::strict(vec![rule], Vec::new()));
@@ -85,15 +85,24 @@ impl Keeper {
     async fn fill(mut self) {
         let manager = self.node.sandboxes.clone();
         while !manager.is_closed() {
-            let trouble = self.top_up().await.err().map(|error| one_line(&format!("{error:#}")));
+            let (mut proofs, mut sandboxes) = (self.node.book.changes(), manager.changed.subscribe());
+            let error = self.top_up().await.err();
+            // A refusal may be lifted by the next change. A failed pull or boot is not repeated so soon.
+            let was_refused = error
+                .as_ref()
+                .is_some_and(|error| matches!(error.downcast_ref(), Some(CreateError::Refused(_))));
+            let trouble = error.map(|error| one_line(&format!("{error:#}")));
             let before = std::mem::replace(&mut *lock(&manager.pool.trouble), trouble.clone());
-            if let Some(trouble) = trouble {
-                before.is_none().then(|| tracing::info!("the warm pool is not full: {trouble}"));
-                tokio::time::sleep(INTERVAL).await;
-            } else {
-                tokio::time::timeout(INTERVAL, manager.pool.shrank.notified()).await.ok();
-                tokio::time::sleep(HEAD_START).await;
+            if let (Some(trouble), None) = (&trouble, before) {
+                tracing::info!("the warm pool is not full: {trouble}");
             }
+            tokio::select! {
+                () = manager.pool.shrank.notified(), if trouble.is_none() || was_refused => {}
+                _ = proofs.changed(), if was_refused => {}
+                _ = sandboxes.changed(), if was_refused => {}
+                () = tokio::time::sleep(INTERVAL) => {}
+            }
+            tokio::time::sleep(HEAD_START).await;
         }
     }
 

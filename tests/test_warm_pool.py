@@ -165,7 +165,9 @@ def test_a_drain_empties_it_until_the_node_resumes(warm):
     assert_gone(before)
     assert "drain" in wait_for(lambda: pool(agent)["problem"])
     agent.cli("resume")
-    assert filled(agent) != before
+    # Sooner than it tries again by itself.
+    wait_for(lambda: spares(agent), 3)
+    assert filled(agent) != before and agent.metrics()["holdfast_warm_pool_size"] == 1
 
 
 def test_a_claim_outlives_a_crash_and_spares_outlive_no_agent(new_agent, busybox):

@@ -18,6 +18,7 @@ pub use values::{Endpoint, canonical_registry, duration, listen_address, time_li
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
+    image::Reference,
     input::{
         document::{InputError, Node},
         quantity::{GIB, MIB},
@@ -280,8 +281,11 @@ impl Config {
             return Err(("capacity_group.id", "also set capacity_group.file, which describes it".into()));
         }
 
-        if self.warm_pool.size > 0 && self.warm_pool.image.is_none() {
-            return Err(("warm_pool.size", "also set warm_pool.image".into()));
+        if self.warm_pool.size > 0 {
+            let image =
+                self.warm_pool.image.as_ref().ok_or(("warm_pool.size", "also set warm_pool.image".into()))?;
+            // A path that is missing for now must not keep the agent from its sandboxes.
+            Reference::parse(image, |_| true).map_err(|cause| ("warm_pool.image", cause))?;
         }
 
         self.control_plane.check()
@@ -364,6 +368,7 @@ pub mod tests {
                 "[control_plane]\nlisten = '0.0.0.0:1'",
                 "c.toml:2: control_plane.listen: this needs a control_plane.endpoint",
             ),
+            ("[warm_pool]\nsize = 1\nimage = 'Not An Image'", "c.toml:3: warm_pool.image: "),
             ("state_dir = 'here'", "c.toml:1: state_dir: \"here\" must be an absolute path"),
             (
                 "[network]\nsandbox_cidr = '198.18.0.0/16'",

@@ -82,6 +82,7 @@ fn describe_node(page: &mut Page, status: &Status) {
         states.map(|(state, count)| (label("state", state), count as u64)),
     );
     if let Some(pool) = &status.warm_pool {
+        page.gauge("warm_pool_size", "How many sandboxes it is to keep booted", pool.size as u64);
         page.gauge("warm_pool_ready", "Sandboxes that are booted and wait for a claim", pool.ready as u64);
         page.0.register(
             "warm_pool_claims",
