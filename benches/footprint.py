@@ -46,7 +46,7 @@ def idle(lab: Lab) -> Iterator[Row]:
         share, memory = 100 * (cpu_seconds(agent) - before) / IDLE_SECONDS, mebibytes(agent)
         anonymous = mebibytes(agent, "Pss_Anon")
     yield Row(
-        f"Agent and egressd, idle, with probes running: PSS, {anonymous:.1f} MiB of it their own",
+        f"Agent and egressd, idle, with probes running: PSS, {anonymous:.1f} MiB of it anonymous",
         memory,
         "MiB",
         24,

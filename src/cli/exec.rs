@@ -21,14 +21,14 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with the command's code; with 126 if it cannot be run, 127 if there is no such program, and 125 for any other failure."
+    after_help = "Exits with the command's code; with 137 if the sandbox ends under it, 126 if it cannot be run, 127 if there is no such program, and 125 for any other failure."
 )]
 pub struct Arguments {
     #[command(flatten)]
     input: InputFlags,
     #[command(flatten)]
     flags: CommandFlags,
-    /// Kill the command after this many seconds, and exit with 124
+    /// Kill the command after this many seconds, and exit with 124; 0 is no limit
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
     /// The sandbox's id, or the start of it
