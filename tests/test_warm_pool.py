@@ -207,7 +207,10 @@ def test_an_image_that_cannot_be_had_is_named_and_holds_up_no_work(new_agent, bu
 
 @pytest.mark.parametrize(
     ("variables", "words"),
-    [({}, "also set warm_pool.image"), ({"HOLDFAST_WARM_POOL_IMAGE": "Not An Image"}, "warm_pool.image")],
+    [
+        ({}, "also set warm_pool.image"),
+        ({"HOLDFAST_WARM_POOL_IMAGE": "Not An Image"}, "WARM_POOL_IMAGE: invalid"),
+    ],
 )
 def test_a_bad_setting_is_refused_at_start_up(tmp_path, variables, words):
     env = {"HOLDFAST_STATE_DIR": str(tmp_path / "state"), "HOLDFAST_WARM_POOL_SIZE": "1"} | variables
