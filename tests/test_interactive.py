@@ -103,6 +103,20 @@ def test_execs_flags_and_exit_codes(agent, sandbox):
     assert [agent.cli("exec", *words).returncode for words in attempts] == [127, 126, 125, 125, 124]
 
 
+@pytest.mark.parametrize("user", ["0", "7"])
+def test_a_missing_interpreter_is_told_from_a_missing_program(agent, sandbox, user):
+    scripts = "echo '#!/absent' >orphan; printf '#!/bin/sh\\necho ran' >sound; chmod +x orphan sound"
+    assert agent.cli("exec", "-w", "/bin", sandbox, "sh", "-c", scripts).returncode == 0
+    for form in ("{}", "/bin/{}", "./{}"):
+        sound, orphan, absent = (
+            agent.cli("exec", "-u", user, "-w", "/bin", sandbox, form.format(name))
+            for name in ("sound", "orphan", "absent")
+        )
+        assert (sound.returncode, sound.stdout) == (0, "ran\n")
+        assert orphan.returncode == 127 and "interpreter" in orphan.stderr
+        assert absent.returncode == 127 and "no such program" in absent.stderr
+
+
 def test_ctrl_c_and_a_closed_pipe(agent, sandbox):
     def is_clean():
         return "601" not in agent.cli("exec", sandbox, "ps").stdout

@@ -7,7 +7,7 @@ use std::{
     fs::File,
     io,
     os::{fd::OwnedFd, unix::process::CommandExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -71,10 +71,27 @@ pub fn launch(workload: &Workload, account: Account) -> Result<Child> {
     sys::run_as(command.current_dir(&workload.cwd), account.uid, account.gid, account.groups);
     match command.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            refuse(ENOENT, format!("cannot run {program:?}: the image has no such program"))
+            let lacked = match locate(program, workload) {
+                Some(file) if Path::new(&workload.cwd).join(&file).is_file() => {
+                    "it is there, but the interpreter that it names (in its #! line, or as its dynamic loader) is not"
+                }
+                _ => "the image has no such program",
+            };
+            refuse(ENOENT, format!("cannot run {program:?}: {lacked}"))
         }
         spawned => Ok(Child { pid: spawned.on("run", program.as_ref())?.id().cast_signed(), ..child }),
     }
+}
+
+/// As seen from the working directory. A program that is given as a path is not looked for.
+fn locate(program: &str, workload: &Workload) -> Option<PathBuf> {
+    if program.contains('/') {
+        return Some(program.into());
+    }
+    let dirs = workload.env.iter().rev().find_map(|pair| pair.strip_prefix("PATH="))?;
+    dirs.split(':')
+        .map(|dir| Path::new(".").join(dir).join(program))
+        .find(|file| Path::new(&workload.cwd).join(file).is_file())
 }
 
 fn prepare(program: &Path, workload: &Workload, account: &Account) -> Result<(Command, Child)> {
@@ -96,17 +113,7 @@ fn launch_without_fork(program: &str, workload: &Workload, account: &Account) ->
         return None;
     }
     sys::join_groups(&account.groups).and_then(|()| std::env::set_current_dir(&workload.cwd)).ok()?;
-    let file = if program.contains('/') {
-        Some(program.into())
-    } else {
-        let dirs = workload.env.iter().rev().find_map(|pair| pair.strip_prefix("PATH="));
-        let mut files = dirs
-            .into_iter()
-            .flat_map(|dirs| dirs.split(':'))
-            .map(|dir| Path::new(".").join(dir).join(program));
-        files.find(|file| file.exists())
-    };
-    let spawned = file.and_then(|file| {
+    let spawned = locate(program, workload).and_then(|file| {
         let (mut command, child) = prepare(&file, workload, account).ok()?;
         Some(Child { pid: command.arg0(program).spawn().ok()?.id().cast_signed(), ..child })
     });
