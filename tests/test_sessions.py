@@ -199,6 +199,7 @@ def test_a_command_whose_sandbox_ends_before_its_start_is_reported(agent, busybo
         agent.wait_for_output(sandbox, "sprung")
         agent.cli("stop", "-t", "0", sandbox)
     assert command.result().returncode == code and "not running" in command.result().stderr
+    assert ("cut short" in command.result().stderr) == (code == 137)
     assert agent.cli("exec", sandbox, "true").returncode == 125
 
 

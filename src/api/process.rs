@@ -198,7 +198,8 @@ async fn relay(
             }
             // The SDK makes no exception of its own from an error in mid-stream.
             Err(ended @ SessionError::NotRunning(_)) => {
-                return Ok(pb::ExecExit { exit_code: KILLED, message: ended.to_string() });
+                let message = format!("the command was cut short, since {ended}");
+                return Ok(pb::ExecExit { exit_code: KILLED, message });
             }
             other => return Err(other.err().unwrap_or(SessionError::Broken).into()),
         };
