@@ -14,7 +14,7 @@ use std::{
 pub use control_plane::ControlPlane;
 use ipnet::Ipv4Net;
 pub use keys::{misspelt_variables, variables};
-pub use values::{Endpoint, canonical_registry, duration, listen_address, time_limit};
+pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen_address, time_limit};
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
@@ -286,6 +286,7 @@ impl Config {
                 self.warm_pool.image.as_ref().ok_or(("warm_pool.size", "also set warm_pool.image".into()))?;
             // A path that is missing for now must not keep the agent from its sandboxes.
             Reference::parse(image, |_| true).map_err(|cause| ("warm_pool.image", cause))?;
+            self.warm_pool.cpu.map(check_cpu_limit).transpose().map_err(|cause| ("warm_pool.cpu", cause))?;
         }
 
         self.control_plane.check()
@@ -369,6 +370,10 @@ pub mod tests {
                 "c.toml:2: control_plane.listen: this needs a control_plane.endpoint",
             ),
             ("[warm_pool]\nsize = 1\nimage = 'Not An Image'", "c.toml:3: warm_pool.image: "),
+            (
+                "[warm_pool]\nsize = 1\nimage = 'a'\ncpu = '1m'",
+                "c.toml:4: warm_pool.cpu: a CPU limit runs from",
+            ),
             ("state_dir = 'here'", "c.toml:1: state_dir: \"here\" must be an absolute path"),
             (
                 "[network]\nsandbox_cidr = '198.18.0.0/16'",

@@ -101,6 +101,14 @@ pub fn size(least: u64) -> impl Fn(&str) -> Parsed<u64> {
     }
 }
 
+/// The kernel takes no quota below 1 ms in each 100.
+pub fn check_cpu_limit(milli: u64) -> Parsed<()> {
+    (10..=10_000_000)
+        .contains(&milli)
+        .then_some(())
+        .ok_or_else(|| "a CPU limit runs from 0.01 to 10000".into())
+}
+
 pub fn duration(text: &str) -> Parsed<Duration> {
     let ten_years = Duration::from_secs(10 * 365 * 24 * 3600);
     let time = humantime::parse_duration(&text.to_lowercase()).ok().filter(|time| *time <= ten_years);

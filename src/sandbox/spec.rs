@@ -16,8 +16,6 @@ use crate::{
 };
 
 const DEFAULT_CPU_REQUEST_MILLI: u64 = 500;
-/// The kernel takes no quota below 1 ms in each 100.
-const MIN_CPU_LIMIT_MILLI: u64 = 10;
 /// Half of what exec takes, which leaves room for the image's own variables.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 pub const MAX_SECRET_BYTES: usize = 1 << 20;
@@ -94,9 +92,7 @@ impl Spec {
         };
         at_least("memory", limits.memory_bytes, MIN_MEMORY_LIMIT)?;
         at_least("ephemeral-storage", limits.storage_bytes, MIN_STORAGE_LIMIT)?;
-        if limits.cpu_milli.is_some_and(|milli| !(MIN_CPU_LIMIT_MILLI..=10_000_000).contains(&milli)) {
-            return Err("a CPU limit runs from 0.01 to 10000".into());
-        }
+        limits.cpu_milli.map(config::check_cpu_limit).transpose()?;
         if request.pids_limit.is_some_and(|pids| !(8..=65_536).contains(&pids)) {
             return Err("a pids limit runs from 8 to 65536".into());
         }
