@@ -120,6 +120,11 @@ def test_a_missing_right_is_named(vm, field, value):
     output(vm, "test ! -e /opt/holdfast")
 
 
+def test_the_image_has_a_licence_for_a_runsc_that_is_from_no_package(vm):
+    [licence] = (vm.share / "broken/rootfs").glob("opt/holdfast/releases/*/share/licenses/runsc")
+    assert "Apache License" in licence.read_text()
+
+
 def test_a_bad_setting_changes_nothing(vm):
     done = vm.run(bundle(vm, "1", DAEMON["runtime"], {"HOLDFAST_RETENTION_TIME": "soon"}))
     assert done.returncode == 1 and "HOLDFAST_RETENTION_TIME" in done.stdout, done.stdout
