@@ -128,6 +128,9 @@ impl Tree {
             group.share_controllers()?;
         }
         self.system().create()?;
+        // Ten times the sandboxes', so that busy ones cannot make a test run out of time. Without
+        // the cpu controller there is no such file, and a late test only withholds its proof.
+        self.self_tests().write("cpu.weight", "1000").ok();
         if self.root.offers("memory") {
             // Not with `limit`, whose group kill would take every sandbox for the excess of one.
             self.sandboxes().write("memory.max", &allocatable_memory.to_string())?;
