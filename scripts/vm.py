@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """The test VM, under software emulation and with no network. As a program, it runs the demo there."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -17,6 +18,8 @@ KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable no_timer_check"
 )
 BOOT_SECONDS = 180
+# The guest's clock runs on while it waits for a core, so a busy host would make it miss its deadlines.
+NICENESS = "-5"
 
 
 class Vm:
@@ -49,6 +52,7 @@ class Vm:
         serial_ports = ["-serial", f"file:{self.share}/console", "-serial", "stdio"]
         self._qemu = subprocess.Popen(
             [
+                *(["nice", "-n", NICENESS] if os.geteuid() == 0 else []),
                 "qemu-system-x86_64",
                 "-nodefaults",
                 *([] if may_reboot else ["-no-reboot"]),
@@ -59,6 +63,9 @@ class Vm:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
+        # Where the kernel shares the CPU by session, only the session's niceness counts.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self._qemu.pid}/autogroup").write_text(NICENESS)
 
     def __enter__(self) -> "Vm":
         try:

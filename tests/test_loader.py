@@ -4,6 +4,7 @@ import json
 import re
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,14 @@ class Loader:
             "\n", " "
         )
 
+    def await_health(self):
+        """With pauses: asking without them takes half of the guest's CPU from the self-tests."""
+        wait_for(
+            lambda: self.get() == "ok 200" or time.sleep(5),
+            300,
+            lambda: self.vm.run("holdfast status; journalctl -n 40 -u holdfast").stdout,
+        )
+
     def __enter__(self):
         return self
 
@@ -136,7 +145,7 @@ def test_it_installs_the_agent_and_sigterm_ends_only_the_loader(vm):
         loader.await_words("installing release 1-")
         assert loader.get().endswith("503") and loader.get("/ready") == "installing 503"
         loader.await_words("the agent is ready")
-        wait_for(lambda: loader.get() == "ok 200", 120, lambda: vm.run("holdfast status").stdout)
+        loader.await_health()
         assert loader.get("/ready") == "ok 200"
         status = document(vm, "status")
         assert status["labels"]["awkward"] == AWKWARD and status["capacityGroup"]["fits"]
@@ -201,7 +210,7 @@ def test_a_broken_upgrade_is_rolled_back_and_not_tried_again(vm, version, variab
     with Loader(vm, version, **variables) as loader:
         loader.await_words("rolled back to release 2-")
         assert words in loader.log()
-        wait_for(lambda: loader.get() == "ok 200", 180)
+        loader.await_health()
         assert release(vm) == "2" and loader.get("/ready") == "rolled back; the loader's log says why 503"
     agent = pid_of(vm, "holdfast")
     with Loader(vm, version, **variables) as loader:
