@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,12 @@ def isolation(tmp_path_factory):
         mount --bind {resolv_conf} {real}
         if test -d /etc/holdfast; then mount -t tmpfs tmpfs /etc/holdfast; fi
     """)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible_children():
+    """A script's background job ignores SIGINT, and would pass that on to the commands under test."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
