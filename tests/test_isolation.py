@@ -224,6 +224,8 @@ def from_a_fixed_port(address):
 
 def test_a_reused_address_inherits_no_connection_and_no_answer(new_agent, debian, outside):
     agent = new_agent('network.sandbox_cidr = "10.231.0.0/28"').start()
+    # These namespaces keep their addresses, so the one that is to be reused must be drawn after theirs.
+    wait_for(lambda: len(list(agent.state_dir.glob("scratch/egressd_*_self_test"))) == 2)
     allowed, other = ["--allow-cidr", f"{WEB},udp,7000"], ["--allow-domain", "moving.test"]
 
     def on_the_same_address(address, script, *flags):
