@@ -107,10 +107,19 @@ class TestWithCgroupV2:
 
     def test_the_cpu_limit_throttles(self, node):
         sandbox = output(node, f"holdfast run -d --cpu 250m {BUSYBOX} sh -c 'while :; do :; done'").strip()
-        usage = f"sed -n 's/usage_usec //p' {GROUPS}/{sandbox}/cpu.stat; cut -d' ' -f1 /proc/uptime"
-        used, began, used_later, ended = map(float, output(node, f"{usage}; sleep 4; {usage}").split())
+        counters = f"sed -En 's/^(usage_usec|nr_throttled) //p' {GROUPS}/{sandbox}/cpu.stat"
+        sample, shares = f"{counters}; cut -d' ' -f1 /proc/uptime", []
+
+        def runs_and_is_throttled():
+            values = list(map(float, output(node, f"{sample}; sleep 4; {sample}").split()))
+            used, throttled, seconds = (values[n + 3] - values[n] for n in range(3))
+            shares.append(used / 1e6 / seconds)
+            return shares[-1] > 0.1 and throttled
+
+        # While a self-test has the guest's one CPU, the sandbox gets less than its limit.
+        wait_for(runs_and_is_throttled, 120, lambda: shares)
         output(node, f"holdfast stop -t 0 {sandbox}")
-        assert 0.1 < (used_later - used) / 1e6 / (ended - began) < 0.3
+        assert max(shares) < 0.3
 
     def test_the_pids_limit_refuses_a_fork_and_spares_the_sandbox(self, node):
         forks = "for i in $(seq 40); do sleep 600 & echo $i; done"
