@@ -16,9 +16,13 @@ REPO = Path(__file__).resolve().parent.parent
 ASSETS = Path(os.environ.get("HOLDFAST_ASSETS") or REPO / "target/assets")
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable no_timer_check"
+    # These two spare the emulator clearing each page twice, and translating a program anew at each address.
+    " init_on_alloc=0 norandmaps"
 )
+# Copies that go byte by byte, and checks on memory access: cheap in hardware, and slow to emulate.
+SLOW_FEATURES = "-erms,-fsrm,-smap,-smep,-pku,-pks,-mpx"
 BOOT_SECONDS = 180
-# The guest's clock runs on while it waits for a core, so a busy host would make it miss its deadlines.
+# The guest's tests take the longest, so it goes before those that run beside it.
 NICENESS = "-5"
 
 
@@ -38,8 +42,11 @@ class Vm:
         options = {
             # Emulation on several threads hangs now and then.
             "-accel": "tcg,thread=single",
+            # The guest's clock counts 2 ns an instruction, and real time only while it is idle.
+            # So a slow or busy host does not make the agent miss its deadlines.
+            "-icount": "shift=1,sleep=on",
             # With five-level paging and no svm, QEMU reports an address width that breaks readlink.
-            "-cpu": f"{cpu},-la57",
+            "-cpu": f"{cpu},-la57,{SLOW_FEATURES}",
             "-m": "2048",
             "-nic": "none",
             "-display": "none",

@@ -56,8 +56,6 @@ def test_install_and_start(vm):
     assert vm.run("systemd-analyze verify --man=no /usr/lib/systemd/system/holdfast*").stderr == ""
     assert output(vm, "lsmod | grep -E '^(erofs|overlay|bridge|nf_tables) ' || :") == ""
     output(vm, """sed -i 's/^#upstream_dns.*/upstream_dns = ["198.51.100.10"]/' /etc/holdfast/config.toml""")
-    # Emulated, systemd needs 2 s of the one CPU to start egressd, and a sandbox goes only 7 s without it.
-    output(vm, "systemctl set-property --runtime holdfast-egressd CPUWeight=10000")
     output(vm, "systemctl start holdfast; holdfast status")
     sandbox = start_sandbox(vm)
     assert assert_alive_and_limited(vm) == sandbox
