@@ -1,40 +1,55 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
-BINARY := $(or $(CARGO_TARGET_DIR),target)/release/holdfast
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BINARY := $(TARGET)/release/holdfast
+QUICK := $(TARGET)/debug/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build deps run run-vm test-assets test bench lint install deb image
+.PHONY: build quick-build deps run run-vm test-assets quick test test-all bench lint install deb image
 .NOTPARALLEL:
 
 build:
 	$(CARGO) build --release --locked
 
+quick-build:
+	$(CARGO) build --locked
+
 deps:
-	@scripts/deps
+	@scripts/deps runsc
 
 run: deps build
 	@$(SUDO) scripts/demo $(BINARY) $(or $(HOLDFAST_ASSETS),target/assets)/busybox/busybox
 
 run-vm:
-	@scripts/deps vm
+	@scripts/deps runsc vm
 	@scripts/build-test-vm
 	@$(MAKE) --no-print-directory build
 	@scripts/vm.py $(BINARY)
 
 test-assets:
 	@scripts/deps vm test
+	@scripts/build-test-runsc
 	@scripts/build-test-image
 	@scripts/build-test-clients
 	@scripts/build-test-vm
 
+# T='test_sdk.py -k terminal' chooses the end-to-end tests, with pytest's arguments.
+quick: test-assets quick-build
+	@tests/run $(QUICK) $(T)
+
 # PYTEST_ARGS='-k egress' narrows the end-to-end tests.
-test: test-assets build
-	$(CARGO) test --release --locked --lib
-	@tests/run $(BINARY) $(PYTEST_ARGS)
+test: test-assets quick-build
+	$(CARGO) test --locked --lib
+	@tests/run $(QUICK) $(PYTEST_ARGS)
+
+# The end-to-end tests once more on the optimised binary, with every SDK, and then on Debian's runsc.
+test-all: test build
+	@TEST_SDKS="$$(cat tests/sdks.txt)" tests/run $(BINARY)
+	@TEST_RUNSC=debian tests/run $(BINARY)
 
 # BENCH_ARGS='starts network' chooses groups of rows.
 bench:
-	@scripts/deps bench
+	@scripts/deps runsc bench
 	@$(MAKE) --no-print-directory build
 	@benches/run $(BINARY) $(BENCH_ARGS)
 
@@ -47,7 +62,8 @@ install:
 	@PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' scripts/install $(BINARY)
 
 deb: build
-	@scripts/build-deb $(BINARY) $(or $(CARGO_TARGET_DIR),target)/deb
+	@scripts/build-deb $(BINARY) $(TARGET)/deb
 
-image: deps build
-	@scripts/build-image $(BINARY) $(or $(CARGO_TARGET_DIR),target)/image
+image: build
+	@scripts/deps
+	@scripts/build-image $(BINARY) $(TARGET)/image

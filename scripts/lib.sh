@@ -37,10 +37,17 @@ need_packages() {
 
 # Debian's packages, from Debian's own archive, whatever the host's sources are.
 debian_tree() {
+    local keys code=0
     need_packages mmdebstrap debian-archive-keyring
-    as_root mmdebstrap --quiet --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+    # The host's keyring may be older than the release. apt reads the copies as a user of its own.
+    keys=$(mktemp -d)
+    install -m 644 "$(dirname "${BASH_SOURCE[0]}")"/debian-keys/*.asc "$keys"
+    chmod 755 "$keys"
+    as_root mmdebstrap --quiet --keyring=/usr/share/keyrings/debian-archive-keyring.gpg --keyring="$keys" \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
-        --dpkgopt='path-exclude=/usr/share/locale/*' "$@"
+        --dpkgopt='path-exclude=/usr/share/locale/*' "$@" || code=$?
+    rm -r "$keys"
+    return "$code"
 }
 
 # Runs the function $2 with an empty work directory, unless the asset $1 is there and was made by

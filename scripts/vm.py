@@ -39,6 +39,9 @@ class Vm:
         self._names = (f"job{number}" for number in itertools.count())
         shutil.copy(binary, self.share / "holdfast")
         shutil.copy(runsc, self.share / "runsc")
+        sidecars = Path(runsc).resolve().with_name("gvisor-bin")
+        if sidecars.is_dir():
+            shutil.copytree(sidecars, self.share / sidecars.name)
         options = {
             # Emulation on several threads hangs now and then.
             "-accel": "tcg,thread=single",
@@ -77,7 +80,7 @@ class Vm:
     def __enter__(self) -> "Vm":
         try:
             self._wait_until((self.share / "ready").exists, BOOT_SECONDS)
-            self.run("install /share/holdfast /share/runsc /usr/local/bin/").check_returncode()
+            self.run("cd /share; cp -r holdfast runsc $(ls -d gvisor-bin) /usr/local/bin/").check_returncode()
         except BaseException:
             self.__exit__()
             raise

@@ -66,6 +66,7 @@ class Hammer:
         self.agent, self.outside = agent, outside
         self.sandbox = sandboxed.start(agent, debian, POLICY, hammer, [WEB, WEB6])
         self.wait_until_all_allowed_work()
+        wait_for(lambda: len(agent.egress_log(self.sandbox, "--denied")) > 100)
         outside.arrivals()
 
     def successes(self):

@@ -3,14 +3,15 @@
 # Fill in the five files marked EDIT. docs/fleets.md explains each.
 
 write_files:
-  # EDIT: where the package of `make deb` and a runsc are served, with their digests from sha256sum.
+  # EDIT: where the package of `make deb` is served, with its digest from sha256sum.
   - path: /etc/holdfast/sources
     content: |
       package_url=https://packages.example.com/holdfast_0.1.0_amd64.deb
       package_sha256=0000000000000000000000000000000000000000000000000000000000000000
-      # gVisor's tarball: runsc and, in releases that have it, gvisor-bin/.
-      runsc_url=https://packages.example.com/gvisor.tar.bz2
-      runsc_sha256=0000000000000000000000000000000000000000000000000000000000000000
+      # gVisor comes from its own latest release. For a fixed one, or a mirror, name the directory
+      # that has gvisor.tar.bz2, and give that file's digest from sha512sum.
+      RUNSC_SOURCE=
+      RUNSC_SHA512=
 
   # EDIT: the control plane. The node's id is the host's name, which differs between the group's VMs.
   - path: /etc/holdfast/config.toml
@@ -59,15 +60,13 @@ write_files:
       work=$(mktemp -d)
       trap 'rm -rf "$work"' EXIT
 
-      download() {
-          curl --fail --silent --show-error --location --max-time 600 --retry 5 --output "$work/$1" "$2"
-          echo "$3  $work/$1" | sha256sum --check --quiet
-      }
-      download holdfast.deb "${package_url:?}" "${package_sha256:?}"
-      download runsc.tar "${runsc_url:?}" "${runsc_sha256:?}"
-      tar --extract --no-same-owner --no-overwrite-dir --file "$work/runsc.tar" --directory /usr/local/bin
+      curl --fail --silent --show-error --location --max-time 600 --retry 5 \
+          --output "$work/holdfast.deb" "${package_url:?}"
+      echo "${package_sha256:?}  $work/holdfast.deb" | sha256sum --check --quiet
       DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
           -o DPkg::Lock::Timeout=300 -o Dpkg::Options::=--force-confold "$work/holdfast.deb"
+      export RUNSC_SOURCE RUNSC_SHA512
+      /usr/share/holdfast/install-runsc
 
       # A disk image may bring the token of the VM that it was made from.
       (umask 077 && /etc/holdfast/fetch-token >/etc/holdfast/token.new)

@@ -19,6 +19,7 @@ from .system import footprint, processes_mentioning, sh, wait_for
 BINARY = Path(os.environ["HOLDFAST_BINARY"])
 PORTS = itertools.count(19000)
 RUNSC = shutil.which("runsc")
+IS_DEBIANS_RUNSC = "20240729" in sh("runsc --version")
 
 
 def holdfast(*arguments, env=None, **options):

@@ -62,13 +62,13 @@ def proxy(home, user, password):
 
 @contextlib.contextmanager
 def web_server(address, handle, tls=None):
-    """Calls `handle` with each GET or POST."""
+    """Calls `handle` with each GET, HEAD or POST."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             handle(self)
 
-        do_POST = do_GET
+        do_HEAD = do_POST = do_GET
 
         def log_message(self, *_):
             pass
@@ -91,7 +91,7 @@ def reply(request, status, body=b"", length=None, **headers):
     for name, value in {"Content-Length": len(body) if length is None else length, **headers}.items():
         request.send_header(name.replace("_", "-"), str(value))
     request.end_headers()
-    request.wfile.write(body)
+    request.wfile.write(b"" if request.command == "HEAD" else body)
 
 
 def relay(request, upstream, cut=None, ranges=True):
@@ -106,7 +106,8 @@ def relay(request, upstream, cut=None, ranges=True):
         answer = refusal
     with answer:
         body = answer.read()
-        reply(request, answer.status, body[:cut], len(body))
+        digest = {name: value for name, value in answer.headers.items() if name == "Docker-Content-Digest"}
+        reply(request, answer.status, body[:cut], len(body), **digest)
 
 
 class Tokens:

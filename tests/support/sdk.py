@@ -2,12 +2,45 @@
 
 import asyncio
 import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 from axern_sdk import AsyncAxernClient, AsyncSandbox, AxernClient, Sandbox
+
+from vm import ASSETS, REPO
 
 from .agent import Agent
 
 ENDPOINT = "127.0.0.1:25000"
+VERSIONS = (REPO / "tests/sdks.txt").read_text().split()
+NEWEST = VERSIONS[-1]
+
+
+def dialect_of(version):
+    minor = int(version.split(".")[1])
+    return "A" if minor < 8 else "B" if minor < 10 else "C"
+
+
+def path_of(version):
+    """The environment in which Python finds that version."""
+    return {
+        "PYTHONPATH": str(ASSETS / "sdks" / version),
+        "PYTHONSAFEPATH": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+
+
+def try_in_sdk(version, endpoint, function, *arguments):
+    command = [sys.executable, Path(__file__).with_name("sdk_session.py"), endpoint, function, *arguments]
+    return subprocess.run(command, env=path_of(version), capture_output=True, text=True, timeout=120)
+
+
+def in_sdk(version, *call):
+    done = try_in_sdk(version, *call)
+    assert done.returncode == 0, f"{version}: {done.stderr}"
+    return json.loads(done.stdout)
 
 
 def agent_with_tls(home, config=""):
