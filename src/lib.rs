@@ -18,6 +18,8 @@ mod policy;
 
 mod profile;
 
+mod dialect;
+
 mod config;
 
 mod crypto;

@@ -1,4 +1,4 @@
-"""runsc is refused one `membarrier` command, which would slow each boot."""
+"""An older runsc is refused one `membarrier` command, which would slow each boot."""
 
 import platform
 import shlex
@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from support.agent import runsc_wrapper
+from support.agent import IS_DEBIANS_RUNSC, runsc_wrapper
 
+pytestmark = pytest.mark.on_debians_runsc
 REGISTER, BARRIER = 16, 8
 NUMBER = {"x86_64": 324, "aarch64": 283}[platform.machine()]
 
@@ -23,8 +24,8 @@ def test_a_workload_has_its_barriers_and_hears_nothing_of_it(agent, debian):
     assert (done.returncode, done.stdout, done.stderr) == (0, "-1 0 0\n", "")
 
 
-@pytest.mark.parametrize(("name", "answer"), [("systrap", "-1"), ("kvm", "0")])
-def test_only_the_kvm_platform_may_register_and_a_failed_boot_says_only_why(
+@pytest.mark.parametrize(("name", "answer"), [("systrap", "-1" if IS_DEBIANS_RUNSC else "0"), ("kvm", "0")])
+def test_only_a_build_that_registers_for_nothing_is_refused_and_a_failed_boot_says_only_why(
     new_agent, tmp_path, name, answer
 ):
     ask = f"echo registering gave $({sys.executable} {calling(REGISTER)}) >&2"

@@ -1,11 +1,13 @@
-"""axern-sdk 0.7.0, unmodified: sync and async, over the socket and over mutual TLS."""
+"""axern-sdk, unmodified: sync and async, over the socket and over mutual TLS. tests/run picks its version."""
 
+import functools
 import hashlib
 import os
 import subprocess
 import sys
 import time
 
+import axern_sdk
 import grpc
 import pytest
 from axern.control.run.v1 import run_pb2 as runs
@@ -14,10 +16,11 @@ from axern_sdk import CIDRRule, NetworkPolicy, PortRange, errors
 from support import images, registries
 from support.images import entry, layer, oci_image
 from support.outside import WEB
-from support.sdk import ENDPOINT, Sdk, agent_with_tls
+from support.sdk import ENDPOINT, NEWEST, Sdk, agent_with_tls, dialect_of, path_of
 from support.system import HAS_CGROUP_V2, sh, wait_for
 from vm import REPO
 
+DIALECT = dialect_of(axern_sdk.__version__)
 REGISTRY = "127.0.0.1:5000"
 BUSYBOX, SHELL_LESS, DEBIAN = (f"{REGISTRY}/{name}" for name in ("busybox", "shell-less", "debian"))
 
@@ -27,7 +30,8 @@ def node(tmp_path_factory, outside, busybox_layer, debian):
     home = tmp_path_factory.mktemp("sdk")
     accounts = layer(entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n"))
     sleep = layer(entry("sleep", images.BUSYBOX.read_bytes(), mode=0o755))
-    agent = agent_with_tls(home, 'extensions."example.com/gpu" = "a100"')
+    setting = 'api.dialect = "B"' if DIALECT == "B" else ""
+    agent = agent_with_tls(home, f'extensions."example.com/gpu" = "a100"\n{setting}')
     with registries.registry(home, REGISTRY):
         for image, name in [
             (
@@ -48,6 +52,7 @@ def sdk(request, node):
     opened = Sdk(node, "async" in request.param, "mTLS" in request.param)
     yield opened
     opened.close()
+    assert node.ps() == []
 
 
 def code_of(call, *arguments, **options):
@@ -76,7 +81,8 @@ def test_a_sandboxs_life_and_output(sdk, node):
         labels={"a": "b"},
     )
     run, environment = sandbox.run_id, sandbox.environment_id
-    assert (sandbox.node_id, sandbox.allocation_id, sandbox.metadata.labels["a"]) == ("n1", run, "b")
+    assert (sandbox.allocation_id, sandbox.metadata.labels["a"]) == (run, "b")
+    assert DIALECT != "A" or sandbox.node_id == "n1"
     status = sandbox.capability_status()
     assert status.ready and set(status.capabilities) == {"process", "pty", "file", "archive"}
     assert (status.provider_summary.available, status.provider_summary.unavailable) == (2, 1)
@@ -96,6 +102,7 @@ def test_a_sandboxs_life_and_output(sdk, node):
     assert code_of(sdk.client.create_run, environment_id=environment)[0] == "NOT_FOUND"
 
 
+@pytest.mark.on_debians_runsc
 def test_commands(sdk):
     sandbox = sdk.sandbox(BUSYBOX, env={"A": "run", "B": "run"})
     done = sandbox.exec("echo $FROM $A $B $PWD $HOME; echo err >&2; exit 3", env={"B": "exec"}, text=True)
@@ -145,6 +152,7 @@ def test_a_process_takes_input_and_signals(sdk):
         assert process.wait().exit_code == code
 
 
+@pytest.mark.on_debians_runsc
 def test_a_terminal(sdk):
     sandbox = sdk.sandbox(BUSYBOX)
     process = sandbox.process(["sh"], tty=True, initial_cols=100, initial_rows=30, user="app")
@@ -228,6 +236,7 @@ def test_files_in_an_image_with_no_shell(sdk, tmp_path):
     assert sandbox.exec(["/touch", "/new/tree/empty/mine", "/new/one", "/d/e/data"]).exit_code == 0
 
 
+@pytest.mark.on_debians_runsc
 def test_the_three_kinds_of_policy(sdk, outside):
     def reaches(policy):
         sandbox = sdk.sandbox(BUSYBOX, network_policy=policy)
@@ -319,7 +328,7 @@ def test_errors_become_the_sdks_own(sdk, node, tmp_path, busybox):
     for words, call, options in [
         ("no computer use", sandbox.computer_use_screenshot, {}),
         ("no tunnels", sdk.sandbox, {"image": BUSYBOX, "upstream": "127.0.0.1:9"}),
-        ("no templates", sdk.sandbox, {"template_id": "python"}),
+        *[("no templates", sdk.sandbox, {"template_id": "python"})] * (DIALECT != "C"),
         ("credentials by id", sdk.sandbox, {"image": BUSYBOX, "registry_credential_id": "a"}),
     ]:
         code, details = code_of(call, **options)
@@ -341,12 +350,38 @@ def test_errors_become_the_sdks_own(sdk, node, tmp_path, busybox):
         sandbox.exists("/")
 
 
+def test_what_later_versions_add_is_served_or_refused_by_name(sdk, node):
+    environment = sdk.client.create_environment(image_ref=BUSYBOX)
+    run = sdk.sandbox(environment_id=environment.id).run_id
+    create, refused = functools.partial(sdk.client.create_run, environment_id=environment.id), []
+    if DIALECT != "A":
+        outputs = [axern_sdk.DeclaredOutput("/result", axern_sdk.DeclaredOutputFormat.FILE)]
+        refused += [
+            ("declared_outputs", code_of(create, declared_outputs=outputs)),
+            ("declared_outputs", code_of(sdk.sandbox, BUSYBOX, declared_outputs=outputs)),
+            ("declared_outputs", code_of(sdk.client.get_sealed_output_manifest, run)),
+        ]
+    if DIALECT == "C":
+        refused.append(("rootfs_snapshot", code_of(create, rootfs_snapshot=True)))
+    assert all(code == "UNIMPLEMENTED" and words in details for words, (code, details) in refused), refused
+    assert [one["id"] for one in node.ps()] == [run]
+    if axern_sdk.__version__ not in ("0.7.0", "0.8.0"):
+        mounted = sdk.sandbox(BUSYBOX, image_mounts=[axern_sdk.ImageMount(SHELL_LESS, "/tools")])
+        assert mounted.exec(["/tools/sleep", "0"]).exit_code == 0
+        secret = axern_sdk.SecretEnvVar("KEY", "sec-1", "key")
+        assert code_of(create, secret_env=[secret])[0] == "UNIMPLEMENTED"
+    sdk.client.delete_environment(environment.id)
+
+
 def example(node, name, *arguments, is_remote=False):
     files = {"CA_CERT": "ca.pem", "CERT": "client.pem", "KEY": "client.key"}
     remote = {f"AXERN_TLS_{key}": node.context.replace("config.json", file) for key, file in files.items()}
     env = remote | {"AXERN_ENDPOINT": ENDPOINT} if is_remote else {"AXERN_ENDPOINT": f"unix:{node.socket}"}
     return subprocess.run(
-        [sys.executable, REPO / "examples" / name, *arguments], env=env, capture_output=True, text=True
+        [sys.executable, REPO / "examples" / name, *arguments],
+        env=env | path_of(NEWEST),
+        capture_output=True,
+        text=True,
     )
 
 

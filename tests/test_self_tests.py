@@ -48,6 +48,7 @@ def assert_withheld(found, name, words):
     )
 
 
+@pytest.mark.on_debians_runsc
 def test_a_runsc_that_keeps_writes_in_memory_loses_the_storage_limit(new_agent, tmp_path, busybox):
     wrapper = runsc_wrapper(tmp_path / "runsc", 'set -- "${@/--overlay2=none/--overlay2=root:memory}"')
     agent = new_agent(f'runsc = "{wrapper}"').start()
@@ -57,6 +58,7 @@ def test_a_runsc_that_keeps_writes_in_memory_loses_the_storage_limit(new_agent, 
     assert agent.output(busybox, "echo ran", "--read-only") == "ran\n"
 
 
+@pytest.mark.on_debians_runsc
 def test_a_tmp_outside_the_limit_loses_it_too(probe, tmp_path):
     mount = '{"destination":"/tmp","type":"tmpfs","source":"tmpfs"},'
     edit = f"""[[ $* =~ --bundle\\ ([^ ]+) ]] && sed -i 's|"mounts":\\[|&{mount}|' ${{BASH_REMATCH[1]}}/config.json"""
@@ -88,6 +90,7 @@ def test_a_gateway_that_passes_too_much_or_too_little_loses_strict_egress(probe,
     assert found[DNS]["state"] == "AVAILABLE"
 
 
+@pytest.mark.on_debians_runsc
 def test_a_runsc_that_uses_the_hosts_network_loses_strict_egress(probe, tmp_path):
     escape = """[[ $* =~ --bundle\\ ([^ ]+) ]] && sed -i -E 's|,?\\{"type":"network"[^}]*\\},?||' ${BASH_REMATCH[1]}/config.json"""
     wrapper = runsc_wrapper(tmp_path / "runsc", escape + '\nset -- "${@/--network=sandbox/--network=host}"')

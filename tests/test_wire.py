@@ -1,12 +1,12 @@
-"""What the binary speaks, against the descriptors in the published axern-sdk 0.7.0."""
+"""What the binary speaks in each dialect, against the descriptors in each published version of axern-sdk."""
 
-import importlib
-import importlib.metadata
+import functools
 
 import pytest
 from google.protobuf import descriptor_pb2
 
 from support.agent import BINARY
+from support.sdk import VERSIONS, dialect_of, in_sdk
 
 SHARED = [
     "axern/common/file/v1/file.proto",
@@ -19,11 +19,13 @@ SHARED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def ours():
+@functools.cache
+def ours(dialect):
     binary = BINARY.read_bytes()
-    built = (path.read_bytes() for path in BINARY.parent.glob("build/holdfast-*/out/descriptors.bin"))
-    embedded = next(descriptors for descriptors in built if descriptors in binary)
+    built = BINARY.parent.glob(f"build/holdfast-*/out/descriptors-{dialect.lower()}.bin")
+    embedded = next(
+        descriptors for descriptors in (path.read_bytes() for path in built) if descriptors in binary
+    )
     return {file.name: file for file in descriptor_pb2.FileDescriptorSet.FromString(embedded).file}
 
 
@@ -51,14 +53,21 @@ def declarations(file):
     return {f"{file.package}.{name}": shape for name, shape in found.items()}
 
 
-def test_every_public_file_is_compared(ours):
-    assert importlib.metadata.version("axern-sdk") == "0.7.0"
-    assert sorted(name for name in ours if name.startswith("axern/") and "/private/" not in name) == SHARED
+def test_every_public_file_is_compared():
+    assert (
+        sorted(name for name in ours("A") if name.startswith("axern/") and "/private/" not in name) == SHARED
+    )
 
 
-@pytest.mark.parametrize("name", SHARED)
-def test_names_numbers_and_types_match_the_sdk(ours, name):
-    module = importlib.import_module(name.removesuffix(".proto").replace("/", ".") + "_pb2")
-    published = declarations(descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb))
-    declared = declarations(ours[name])
-    assert declared and declared == {key: published.get(key) for key in declared}
+@pytest.mark.parametrize("version", VERSIONS)
+def test_names_numbers_and_types_match_the_sdk(version):
+    dialect, published, declared = dialect_of(version), {}, {}
+    for name, encoded in in_sdk(version, "", "descriptors", *SHARED).items():
+        published |= declarations(descriptor_pb2.FileDescriptorProto.FromString(bytes.fromhex(encoded)))
+        declared |= declarations(ours(dialect)[name])
+    if dialect == "B" and version != "0.8.0":
+        del declared["axern.control.common.v1.ImageMount"][0]["readonly"]
+    if dialect == "C":
+        # The node has no such capability to report.
+        del published["axern.control.capability.v1.PlatformCapability"]["PLATFORM_CAPABILITY_ROOTFS_SNAPSHOT"]
+    assert len(declared) > 100 and declared == {key: published.get(key) for key in declared}

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, egress_log, internal, process};
+use super::{Api, Replies, Reply, dialects::Speaker, egress_log, internal, process};
 use crate::{
     egressd::log::{Cursor, suggest},
     guest::protocol::{Bytes, SecretFile},
@@ -44,6 +44,7 @@ impl Agent for Api {
     }
 
     async fn create_sandbox(&self, request: Request<pb::CreateSandboxRequest>) -> Reply<CreateRunResponse> {
+        let speaker = Speaker::of(&request);
         let pb::CreateSandboxRequest { run, secret_env, secret_files, stdin, terminal } =
             request.into_inner();
         let file = |content| SecretFile { mode: DEFAULT_SECRET_MODE, content: Bytes(content) };
@@ -51,7 +52,7 @@ impl Agent for Api {
             secret_files.into_iter().map(|(path, content)| (path, file(content))).unzip();
         let handover =
             Handover { secret_env, secret_files, has_input: stdin, terminal: terminal.map(process::size) };
-        self.start_run(run.unwrap_or_default(), paths, handover).await
+        self.start_run(run.unwrap_or_default(), paths, handover, speaker).await
     }
 
     async fn attach_input(

@@ -6,12 +6,16 @@
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use axum::Router;
-use hyper::server::conn::http2::Builder;
+use hyper::{
+    server::conn::http2::Builder,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -21,7 +25,7 @@ use tokio::{
     net::UnixStream,
 };
 
-use super::authority::Mender;
+use super::{authority::Mender, dialects::Peer};
 
 /// The SDK makes all of its calls on one connection.
 const MAX_STREAMS: u32 = 1024;
@@ -43,6 +47,12 @@ pub async fn attend_remote(stream: impl AsyncRead + AsyncWrite + Unpin, routes: 
 }
 
 async fn attend(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, pings: Option<Duration>) {
+    let (peer, service) = (Arc::<Peer>::default(), TowerToHyperService::new(routes));
+    let _closing = peer.closed.clone().drop_guard();
+    let service = service_fn(move |mut request| {
+        request.extensions_mut().insert(peer.clone());
+        service.call(request)
+    });
     let served = Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(pings)
@@ -50,7 +60,7 @@ async fn attend(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, pin
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW_BYTES)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+        .serve_connection(TokioIo::new(stream), service);
     if let Err(error) = served.await {
         tracing::debug!("a client's connection failed: {error}");
     }

@@ -3,10 +3,15 @@
 use std::{path::Path, sync::Arc};
 
 use tokio::sync::Semaphore;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Status};
 
-use super::{Api, Reply, check_labels, internal, pages};
+use super::{
+    Api, Reply, check_labels,
+    dialects::{Speaker, reply},
+    internal, pages,
+};
 use crate::{
+    dialect::Dialect,
     host::{blocking, clock, facts},
     image::{DockerConfig, Hold, Image, Reference},
     input::text::{clip, printable, quoted},
@@ -68,11 +73,15 @@ impl EnvironmentControl for Api {
         &self,
         request: Request<pb::CreateEnvironmentRequest>,
     ) -> Reply<pb::CreateEnvironmentResponse> {
+        let dialect = Speaker::of(&request).dialect_for(Dialect::A);
         let has_deadline = request.metadata().contains_key("grpc-timeout");
         let pb::CreateEnvironmentRequest { spec, labels } = request.into_inner();
         let spec = spec.unwrap_or_default();
         let source = spec.image.unwrap_or_default();
-        if !spec.template_id.is_empty() || !source.registry_credential_id.is_empty() {
+        if [&spec.template_id, &spec.template_version, &source.registry_credential_id]
+            .iter()
+            .any(|id| !id.is_empty())
+        {
             return Err(Status::unimplemented(
                 "this node has no templates or registry credentials by id; name an image, and log the node in to its registry",
             ));
@@ -94,10 +103,11 @@ impl EnvironmentControl for Api {
             read_only: source.rootfs_readonly,
             image,
             created_ms: clock::unix_millis(),
+            dialect,
         };
-        let (store, reply) = (self.node.store.clone(), wire::run::environment(&environment));
+        let (store, told) = (self.node.store.clone(), wire::run::environment(&environment));
         blocking(move || store.put(&environment)).await.map_err(internal)?;
-        Ok(Response::new(pb::CreateEnvironmentResponse { environment: Some(reply) }))
+        Ok(reply(pb::CreateEnvironmentResponse { environment: Some(told) }, [dialect]))
     }
 
     async fn get_environment(
@@ -105,9 +115,8 @@ impl EnvironmentControl for Api {
         request: Request<pb::GetEnvironmentRequest>,
     ) -> Reply<pb::GetEnvironmentResponse> {
         let environment = self.environment(request.into_inner().environment_id).await?;
-        Ok(Response::new(pb::GetEnvironmentResponse {
-            environment: Some(wire::run::environment(&environment)),
-        }))
+        let told = wire::run::environment(&environment);
+        Ok(reply(pb::GetEnvironmentResponse { environment: Some(told) }, [environment.dialect]))
     }
 
     async fn list_environments(
@@ -118,13 +127,16 @@ impl EnvironmentControl for Api {
         let mut all = blocking(move || store.all::<Environment>()).await.map_err(internal)?;
         all.retain(|one| pages::matches(&filter.namespace, &filter.labels, &one.namespace, &one.labels));
         let (environments, next_cursor) = pages::page(
-            all,
+            &mut all,
             &filter.cursor,
             filter.page_size,
             |one| (one.created_ms, &one.id),
             wire::run::environment,
         )?;
-        Ok(Response::new(pb::ListEnvironmentsResponse { environments, next_cursor }))
+        Ok(reply(
+            pb::ListEnvironmentsResponse { environments, next_cursor },
+            all.iter().map(|one| one.dialect),
+        ))
     }
 
     async fn delete_environment(
@@ -132,8 +144,10 @@ impl EnvironmentControl for Api {
         request: Request<pb::DeleteEnvironmentRequest>,
     ) -> Reply<pb::DeleteEnvironmentResponse> {
         let environment = self.environment(request.into_inner().environment_id).await?;
-        let (store, reply) = (self.node.store.clone(), wire::run::environment(&environment));
-        blocking(move || store.delete::<Environment>(&environment.id)).await.map_err(internal)?;
-        Ok(Response::new(pb::DeleteEnvironmentResponse { environment: Some(reply) }))
+        let (store, told) = (self.node.store.clone(), wire::run::environment(&environment));
+        let Environment { id, dialect, .. } = environment;
+        blocking(move || store.delete::<Environment>(&id)).await.map_err(internal)?;
+        self.unclaimed.note_deleted(&told.id);
+        Ok(reply(pb::DeleteEnvironmentResponse { environment: Some(told) }, [dialect]))
     }
 }

@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Caller, Reply};
 use crate::{
+    dialect::Dialect,
     host::clock,
     input::{
         quantity::GIB,
@@ -73,8 +74,16 @@ impl Api {
             )));
         }
         let (namespace, labels, created_ms) = (String::new(), Labels::new(), clock::unix_millis());
-        let environment =
-            Environment { id: environment_id, namespace, labels, reference, read_only, image, created_ms };
+        let environment = Environment {
+            id: environment_id,
+            namespace,
+            labels,
+            reference,
+            read_only,
+            image,
+            created_ms,
+            dialect: Dialect::A,
+        };
         let order = Order { handover, claim: Some(claim), ..Order::new(spec, Some(environment)) };
         self.place(order, true, credentials).await
     }

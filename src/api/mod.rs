@@ -6,6 +6,7 @@ mod agent;
 mod archives;
 mod authority;
 mod connection;
+mod dialects;
 mod egress_log;
 mod environments;
 mod files;
@@ -20,6 +21,7 @@ mod runs;
 mod server;
 mod socket;
 pub mod tls;
+mod unclaimed;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -52,6 +54,7 @@ pub struct Api {
     /// Calls off the imports that are under way.
     pub stopping: CancellationToken,
     pub caller: Caller,
+    pub unclaimed: Arc<unclaimed::Unclaimed>,
 }
 
 #[derive(Clone)]
@@ -67,7 +70,10 @@ pub enum Caller {
 impl Api {
     /// Blocks, briefly.
     fn status(&self) -> anyhow::Result<report::status::Status> {
-        report::status::Status::gather(&self.node, self.link.as_deref(), self.publisher.as_deref())
+        let mut status =
+            report::status::Status::gather(&self.node, self.link.as_deref(), self.publisher.as_deref())?;
+        status.warnings.extend(self.unclaimed.warning());
+        Ok(status)
     }
 
     fn is_remote(&self) -> bool {
@@ -87,8 +93,14 @@ impl Api {
     fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>, Status> {
         match &self.caller {
             Caller::Gateway(pass) => pass.enter(id, &self.node.sandboxes),
-            _ => Ok(self.node.sandboxes.find(id)?),
+            _ => self.named_run(id),
         }
+    }
+
+    fn named_run(&self, id: &str) -> Result<Arc<Sandbox>, Status> {
+        let sandbox = self.node.sandboxes.find(id)?;
+        self.unclaimed.claim(&sandbox.record().id);
+        Ok(sandbox)
     }
 
     async fn warmed_up(&self) -> Result<(), Status> {

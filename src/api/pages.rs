@@ -18,8 +18,9 @@ pub fn matches(wanted_namespace: &str, wanted: &Labels, namespace: &str, labels:
 
 /// Returns the page with the next one's cursor, which is empty after the last. `created` gives an
 /// item's time and id. A cursor is a place in that order, so it holds while items come and go.
+/// `items` is left to start with the page's own, in its order.
 pub fn page<T, M: prost::Message>(
-    mut items: Vec<T>,
+    items: &mut Vec<T>,
     cursor: &str,
     size: i32,
     created: impl Fn(&T) -> (u64, &String),
@@ -39,7 +40,7 @@ pub fn page<T, M: prost::Message>(
     let size =
         usize::try_from(size).ok().filter(|size| (1..MAX_PAGE_SIZE).contains(size)).unwrap_or(MAX_PAGE_SIZE);
     let (mut page, mut bytes) = (Vec::new(), 0);
-    for item in &items {
+    for item in items.iter() {
         let message = encode(item);
         bytes += message.encoded_len();
         page.push(message);

@@ -3,9 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Status};
 
-use super::{Api, Replies, Reply, check_labels, internal, pages};
+use super::{
+    Api, Replies, Reply, check_labels,
+    dialects::{Speaker, reply},
+    internal, pages,
+};
 use crate::{
     host::blocking,
     image::DockerConfig,
@@ -63,14 +67,18 @@ impl Api {
         request: pb::CreateRunRequest,
         secret_paths: Vec<String>,
         handover: Handover,
+        speaker: Speaker,
     ) -> Reply<pb::CreateRunResponse> {
         let pb::CreateRunRequest { namespace, environment_id, config, labels } = request;
         check_labels(&namespace, &labels)?;
-        let environment = self.environment(environment_id).await?;
+        let mut environment = self.environment(environment_id).await?;
+        let dialect = speaker.dialect_for(environment.dialect);
+        environment.dialect = dialect;
         let spec = self.spec(config, &labels, environment.read_only, secret_paths)?;
         let order = Order { namespace, labels, handover, ..Order::new(spec, Some(environment)) };
         let sandbox = self.place(order, false, None).await?;
-        Ok(Response::new(pb::CreateRunResponse { run: self.run(&sandbox.record()) }))
+        self.unclaimed.watch(sandbox.clone(), &speaker);
+        Ok(reply(pb::CreateRunResponse { run: self.run(&sandbox.record()) }, [dialect]))
     }
 
     /// Fetches what the order mounts, and has it admitted. The rest is as for [`Self::import`].
@@ -110,21 +118,19 @@ impl RunControl for Api {
     type WatchRunStream = Replies<pb::WatchRunResponse>;
 
     async fn create_run(&self, request: Request<pb::CreateRunRequest>) -> Reply<pb::CreateRunResponse> {
-        self.start_run(request.into_inner(), Vec::new(), Handover::default()).await
+        let speaker = Speaker::of(&request);
+        self.start_run(request.into_inner(), Vec::new(), Handover::default(), speaker).await
     }
 
     async fn get_run(&self, request: Request<pb::GetRunRequest>) -> Reply<pb::GetRunResponse> {
-        let sandbox = self.node.sandboxes.find(&request.get_ref().run_id)?;
-        Ok(Response::new(pb::GetRunResponse { run: self.run(&sandbox.record()) }))
+        let record = self.named_run(&request.get_ref().run_id)?.record();
+        Ok(reply(pb::GetRunResponse { run: self.run(&record) }, [record.dialect()]))
     }
 
     async fn watch_run(&self, request: Request<pb::WatchRunRequest>) -> Reply<Self::WatchRunStream> {
         let pb::WatchRunRequest { run_id, after_version } = request.into_inner();
-        let start = (
-            self.clone(),
-            self.node.sandboxes.find(&run_id)?.watch_record(),
-            u64::try_from(after_version).unwrap_or(0),
-        );
+        let sandbox = self.named_run(&run_id)?;
+        let start = (self.clone(), sandbox.watch_record(), u64::try_from(after_version).unwrap_or(0));
         let versions = stream::unfold(start, |(api, mut records, seen)| async move {
             let record = records
                 .wait_for(|record| record.version > seen || record.ending().is_some())
@@ -134,7 +140,7 @@ impl RunControl for Api {
             (record.version > seen)
                 .then(|| (Ok(pb::WatchRunResponse { run: api.run(&record) }), (api, records, record.version)))
         });
-        Ok(Response::new(versions.boxed()))
+        Ok(reply(versions.boxed(), [sandbox.record().dialect()]))
     }
 
     async fn list_runs(&self, request: Request<pb::ListRunsRequest>) -> Reply<pb::ListRunsResponse> {
@@ -145,23 +151,18 @@ impl RunControl for Api {
                 && (filter.statuses.is_empty() || filter.statuses.contains(&wire::run::status(record).into()))
         });
         let (runs, next_cursor) = pages::page(
-            records,
+            &mut records,
             &filter.cursor,
             filter.page_size,
             |record| (record.created_ms, &record.id),
             |record| wire::run::run(record, &self.node.config),
         )?;
-        Ok(Response::new(pb::ListRunsResponse { runs, next_cursor }))
+        Ok(reply(pb::ListRunsResponse { runs, next_cursor }, records.iter().map(|record| record.dialect())))
     }
 
     async fn cancel_run(&self, request: Request<pb::CancelRunRequest>) -> Reply<pb::CancelRunResponse> {
-        let record = self
-            .node
-            .sandboxes
-            .find(&request.get_ref().run_id)?
-            .stop(Duration::ZERO)
-            .await
-            .map_err(internal)?;
-        Ok(Response::new(pb::CancelRunResponse { run: self.run(&record) }))
+        let sandbox = self.named_run(&request.get_ref().run_id)?;
+        let record = sandbox.stop(Duration::ZERO).await.map_err(internal)?;
+        Ok(reply(pb::CancelRunResponse { run: self.run(&record) }, [record.dialect()]))
     }
 }

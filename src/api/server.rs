@@ -15,12 +15,12 @@ use tonic_health::{
     server::{HealthReporter, health_reporter},
 };
 
-use super::{Api, Caller, Socket, files::MAX_MESSAGE_BYTES, tls::Listener};
+use super::{Api, Caller, Socket, dialects, files::MAX_MESSAGE_BYTES, tls::Listener};
 use crate::{
     input::text::quoted,
     report::control_plane::spiffe::{self, Holder},
     wire::{
-        ENCODED_DESCRIPTORS,
+        dialects::encoded_descriptors,
         pb::{
             admin::node_admin_server::NodeAdminServer, agent::agent_server::AgentServer,
             environment::environment_control_server::EnvironmentControlServer,
@@ -82,7 +82,7 @@ impl Api {
         let refusal =
             format!("here only {control_plane} may call NodeLifecycle, and only {gateway} NodeSandbox");
         let refuse = move || async { Status::permission_denied(refusal).into_http::<Body>() };
-        routes.fallback(refuse).layer(middleware::from_fn(explain_unimplemented))
+        self.layered(routes).fallback(refuse)
     }
 
     fn routes(&self) -> Result<Router> {
@@ -90,7 +90,7 @@ impl Api {
         let names: Vec<&str> = EVERYWHERE.into_iter().chain(own).collect();
         let reflection = || {
             let described = tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(ENCODED_DESCRIPTORS)
+                .register_encoded_file_descriptor_set(encoded_descriptors(self.node.config.api.dialect))
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
             names
                 .iter()
@@ -111,7 +111,13 @@ impl Api {
                 .add_service(NodeLifecycleServer::new(self.clone()));
         }
         tokio::spawn(self.clone().report_health(reporter, names));
-        Ok(routes.into_axum_router().layer(middleware::from_fn(explain_unimplemented)))
+        Ok(self.layered(routes.into_axum_router()))
+    }
+
+    fn layered(&self, routes: Router) -> Router {
+        routes
+            .layer(middleware::from_fn(explain_unimplemented))
+            .layer(middleware::from_fn_with_state(self.node.config.api.dialect, dialects::translate))
     }
 
     /// The node as a whole is serving when `/health` says so, and each service once it is ready.
@@ -145,6 +151,7 @@ async fn explain_unimplemented(request: Request, next: Next) -> Response {
     let message = match uri.path() {
         path if path.contains("Tunnel") => "holdfast has no tunnels".into(),
         path if path.contains("/ComputerUse") => "holdfast has no computer use".into(),
+        path if path.contains("SealedOutput") => "holdfast does not serve declared_outputs".into(),
         path if path.contains(".SecretControl/") => "holdfast stores no secrets".into(),
         path => format!(
             "{} is not served here: holdfast is one node, and not a whole control plane",

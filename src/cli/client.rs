@@ -18,6 +18,8 @@ use crate::{
 
 /// The exit code of `status` and `check`.
 pub const NO_AGENT: u8 = 3;
+/// It names the dialect that these messages are in, so that `api.dialect` does not apply to them.
+const USER_AGENT: &str = concat!("holdfast/", env!("CARGO_PKG_VERSION"), " axern-sdk/0.7.0");
 /// For calls that the agent answers from memory.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
@@ -63,6 +65,7 @@ impl Client {
             _ => unreachable(&error, SEE_THE_LOG),
         })?;
         let endpoint = Endpoint::from_shared(format!("unix:{path}"))
+            .and_then(|endpoint| endpoint.user_agent(USER_AGENT))
             .map_err(|error| unreachable(&error, SEE_THE_LOG))?;
         // Pings find out an agent that hangs in the middle of a long call.
         let endpoint = endpoint

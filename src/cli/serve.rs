@@ -49,6 +49,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         publisher: Publisher::new(&node.config),
         stopping: CancellationToken::new(),
         caller: Caller::Root,
+        unclaimed: Default::default(),
     };
     let publishing = api.publisher.clone().map(|publisher| tokio::spawn(publisher.run(node.clone())));
     let served = async {

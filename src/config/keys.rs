@@ -82,6 +82,7 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "network.egressd_socket" => network.egressd_socket = read(v::optional(v::socket)),
     "api.listen" => api.listen = read(v::optional(v::listen_address)),
     "api.tls_dir" => api.tls_dir = read(v::path),
+    "api.dialect" => api.dialect = read(str::parse),
     "metrics.listen" => metrics = read(v::loopback_port),
     "control_plane.endpoint" => control_plane.endpoint = read(v::optional(str::parse)),
     "control_plane.ca_file" => control_plane.ca_file = read(v::optional(v::path)),

@@ -18,6 +18,7 @@ pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
+    dialect::Dialect,
     image::Reference,
     input::{
         document::{InputError, Node},
@@ -117,6 +118,8 @@ pub struct WarmPool {
 pub struct Api {
     pub listen: Option<SocketAddr>,
     pub tls_dir: PathBuf,
+    /// What a client is taken to speak until it shows otherwise.
+    pub dialect: Dialect,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -191,7 +194,9 @@ impl Config {
     }
 
     fn defaults() -> Result<Self, String> {
-        let required = Platform::ALL.into_iter().filter(|platform| *platform != Platform::NetworkBpfnet);
+        // Sandboxes get every limit without these two.
+        let optional = [Platform::NetworkBpfnet, Platform::ErofsLower];
+        let required = Platform::ALL.into_iter().filter(|platform| !optional.contains(platform));
         Ok(Self {
             node_id: String::new(),
             state_dir: DEFAULT_STATE_DIR.into(),
@@ -244,7 +249,7 @@ impl Config {
                 egressd_uid: 60_900,
                 egressd_socket: None,
             },
-            api: Api { listen: None, tls_dir: "/etc/holdfast/api".into() },
+            api: Api { listen: None, tls_dir: "/etc/holdfast/api".into(), dialect: Dialect::A },
             metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
             control_plane: ControlPlane { max_unreported: 1000, ..ControlPlane::default() },
             kubernetes: Kubernetes { kubeconfig: None, node_name: None, heartbeat: Duration::from_secs(60) },

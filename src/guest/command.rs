@@ -95,8 +95,10 @@ pub fn obey(side: &mut File, pid: i32, terminal: Option<&File>) {
             (Message::Kill, _) => kill_all(pid),
             (Message::Resize { size }, Some(terminal)) => {
                 sys::resize_terminal(terminal, size).ok();
-                // Older builds of gVisor neither send this nor tell the master who is in the foreground.
-                living(|process| process.session == pid).for_each(|pid| sys::send_signal(pid, SIGWINCH));
+                if !sys::signals_resizes(terminal) {
+                    // To the whole session, since the master is not told who is in the foreground.
+                    living(|process| process.session == pid).for_each(|pid| sys::send_signal(pid, SIGWINCH));
+                }
             }
             _ => {}
         }

@@ -20,6 +20,7 @@ use super::protocol::Size;
 const _: () = assert!(size_of::<usize>() == 8);
 const TIOCSCTTY: u64 = 0x540e;
 const TIOCSWINSZ: u64 = 0x5414;
+const TIOCGPTPEER: u64 = 0x5441;
 const TIOCGPTN: u64 = 0x8004_5430;
 const TIOCSPTLCK: u64 = 0x4004_5431;
 
@@ -180,6 +181,16 @@ pub fn open_terminal() -> io::Result<(File, File)> {
 
 pub fn resize_terminal(master: &File, size: Size) -> io::Result<()> {
     ask_terminal(master, TIOCSWINSZ, [size.rows, size.columns, 0, 0]).map(drop)
+}
+
+/// Whether a resize makes gVisor send SIGWINCH. It has done so since June 2026, a few days before it
+/// gained the request that is tried here.
+pub fn signals_resizes(master: &File) -> bool {
+    const O_NOCTTY_AND_O_CLOEXEC: u64 = 0o400 | 0o2_000_000;
+    // SAFETY: this request takes a number and no pointer.
+    let peer = checked(unsafe { ioctl(master.as_raw_fd(), TIOCGPTPEER, O_NOCTTY_AND_O_CLOEXEC) });
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    peer.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).is_ok()
 }
 
 /// Makes the child lead a session whose terminal is its standard input.

@@ -180,9 +180,7 @@ impl Layout {
     }
 
     pub fn clear_scratch(&self) -> Result<()> {
-        files::children(&self.scratch())
-            .iter()
-            .try_for_each(|path| mount::unmount(path).and_then(|()| files::remove(path)))
+        mount::empty(&self.scratch())
     }
 
     pub fn network(&self) -> PathBuf {

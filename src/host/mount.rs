@@ -32,7 +32,9 @@ const HARMLESS: MsFlags = MsFlags::MS_NODEV.union(MsFlags::MS_NOSUID).union(MsFl
 fn no_driver(kind: &str) -> Fault {
     Fault::new(
         format!("the kernel has no {kind} filesystem"),
-        format!("sudo modprobe {kind} (on Ubuntu, first install linux-modules-extra for this kernel)"),
+        format!(
+            "sudo modprobe {kind}; on Ubuntu, first: sudo apt-get install linux-modules-extra-$(uname -r)"
+        ),
     )
 }
 
@@ -155,6 +157,23 @@ pub fn unmount(target: &Path) -> Result<()> {
             Err(error) => bail!("cannot unmount {}: {error}", target.display()),
         }
     }
+}
+
+/// Unmounts all that is mounted inside `dir`, whoever mounted it. A mount that something covers stays.
+pub fn unmount_inside(dir: &Path) -> Result<()> {
+    let mut points = points_below(dir)?;
+    points.retain(|point| point != dir && is_mounted(point));
+    for point in &points {
+        // Otherwise an unmount below a recursive bind would be passed on to the bind's source.
+        mount(None::<&str>, point, None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).ok();
+    }
+    points.iter().rev().try_for_each(|point| unmount(point))
+}
+
+/// Removes all that is in `dir`, and no file of what was mounted there.
+pub fn empty(dir: &Path) -> Result<()> {
+    unmount_inside(dir)?;
+    files::children(dir).iter().try_for_each(|path| files::remove(path))
 }
 
 pub fn is_mounted(target: &Path) -> bool {

@@ -1,17 +1,24 @@
 //! FILESTORE_OVERLAYFS_UPPER and ROOTFS_LOWER_EROFS, on the filesystem that holds the state.
 
-use std::{path::Path, time::Duration};
+use std::{
+    fs::File,
+    path::Path,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anyhow::{Context as _, Result, ensure};
 
 use super::{Context, HEALTH_INTERVAL, Provider, finding};
 use crate::{
-    capability::{Finding, Platform},
+    capability::{Fault, Finding, Platform},
     host::{
         disk, facts, files,
         mount::{self, Overlay},
     },
 };
+
+/// Any moment long past, since the epoch.
+const FILE_TIME: Duration = Duration::from_secs(1_000_000_000);
 
 #[derive(Default)]
 pub struct Filestore {
@@ -85,7 +92,9 @@ impl Filestore {
                 mount::unmount(&mounted)?;
                 files::remove(&image)?;
                 in_fresh(&dir, || {
-                    files::write(&dir.join("file"), &content).and_then(|()| disk::make_erofs(&dir, &image))
+                    files::write(&dir.join("file"), &content)?;
+                    File::open(dir.join("file"))?.set_modified(UNIX_EPOCH + FILE_TIME)?;
+                    disk::make_erofs(&dir, &image)
                 })?;
                 mount::erofs(&image, &mounted)?;
                 self.erofs_content.insert(content)
@@ -98,6 +107,12 @@ impl Filestore {
                 files::read(&overlay.root().join("file"))? == *content,
                 "a file in an EROFS image read back wrong"
             );
+            // Python would find its bytecode stale, and make would build everything again.
+            let undated = Fault::new(
+                "this mkfs.erofs does not keep files' times",
+                "install erofs-utils 1.5 or later; until then images are kept as directories",
+            );
+            ensure!(overlay.root().join("file").metadata()?.modified()? == UNIX_EPOCH + FILE_TIME, undated);
             Ok(())
         })?;
         Ok("read an EROFS image as the lower of an overlay".into())

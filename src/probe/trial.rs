@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow};
+
 use super::Context;
 use crate::{
     capability::{Fault, Finding},
@@ -10,7 +12,7 @@ use crate::{
         exercise::{self, Outcome, Step},
     },
     host::blocking,
-    sandbox::{Diagnostic, Ending, Order, Request, Spec, output::Stream},
+    sandbox::{CreateError, Diagnostic, Ending, Order, Request, Spec, output::Stream},
 };
 
 pub const CHECK_RUNSC: &str =
@@ -24,8 +26,10 @@ pub struct Trial {
 
 /// Fails with the finding to record if the steps never began.
 pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<Trial, Finding> {
-    let undecided = |cause: String| {
-        Finding::Inconclusive(Fault::new(cause, "check that state_dir is writable and has free space"))
+    // Advice is given only where the cause has some of its own.
+    let undecided = |error: anyhow::Error| {
+        let mend = "remove that cause; the test is tried again by itself";
+        Finding::Inconclusive(Fault::from_error(&error, mend))
     };
     let manager = context.sandboxes.clone();
     let argv = [guest::PATH.into(), exercise::ARGUMENT.into()]
@@ -33,12 +37,17 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
         .chain(steps.iter().map(Step::to_string))
         .collect();
     let request = Request { argv, ..request };
-    let spec = Spec::new(request, &manager.machine.config.sandbox).map_err(undecided)?;
+    let spec =
+        Spec::new(request, &manager.machine.config.sandbox).map_err(|cause| undecided(anyhow!(cause)))?;
     let order = Order::self_test(spec);
     let (creator, snapshot) = (manager.clone(), context.book.snapshot());
     let sandbox = blocking(move || {
         creator.machine.runtime.current().map_err(Finding::Disproven)?;
-        creator.create(order, &snapshot).map_err(|error| undecided(error.to_string()))
+        creator.create(order, &snapshot).map_err(|error| match (creator.check_state_dir(), error) {
+            (Err(fault), _) => Finding::Inconclusive(fault),
+            (_, CreateError::Host(error)) => undecided(error),
+            (_, error) => undecided(error.into()),
+        })
     })
     .await?;
 
@@ -48,17 +57,15 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
         None => sandbox.stop(Duration::ZERO).await.unwrap_or_else(|_| sandbox.record()),
     };
     let ending =
-        record.ending().cloned().ok_or_else(|| undecided("the test's sandbox did not end".into()))?;
+        record.ending().cloned().ok_or_else(|| undecided(anyhow!("the test's sandbox did not end")))?;
     let chunks = blocking(move || {
         let chunks = sandbox.read_output(0).unwrap_or_default();
-        if record.released {
-            manager.forget(&record.id).map(|()| chunks)
-        } else {
-            Err(anyhow::anyhow!("its sandbox is still being removed"))
+        match sandbox.stuck() {
+            Some(fault) => Err(fault.into()),
+            None => manager.forget(&record.id).map(|()| chunks),
         }
     });
-    let chunks =
-        chunks.await.map_err(|error| undecided(format!("the test could not clean up: {error:#}")))?;
+    let chunks = chunks.await.context("the test's sandbox could not be cleaned up").map_err(undecided)?;
 
     match ending.diagnostic {
         Some(Diagnostic::RuntimeStartError) => {

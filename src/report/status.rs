@@ -258,7 +258,7 @@ impl Status {
             }),
             control_plane: link.map(|link| control_plane(node, link, &records)),
             warnings: [
-                warnings(node, &budget, &room, &records),
+                warnings(node, &budget, &room),
                 link.map(Link::warnings).unwrap_or_default(),
                 publisher.and_then(Publisher::warning).into_iter().collect(),
                 fit.iter().flat_map(Fit::warnings).collect(),

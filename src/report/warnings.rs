@@ -1,20 +1,22 @@
 //! What an operator should know, though no capability is missing for it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use crate::{
-    capability::admission::Room,
+    capability::{Fault, admission::Room},
     config,
     host::{clock, disk, lock},
+    input::text::printable,
     node::Node,
-    sandbox::{Budget, Record},
+    sandbox::Budget,
 };
 
 /// How long a step of the clock is worth a mention.
 const STEP_NEWS: Duration = Duration::from_secs(3600);
+const YEAR: Duration = Duration::from_hours(365 * 24);
 
-pub fn warnings(node: &Node, budget: &Budget, room: &Room, records: &[Arc<Record>]) -> Vec<String> {
-    let stuck = records.iter().filter(|record| record.ending().is_some() && !record.released).count();
+pub fn warnings(node: &Node, budget: &Budget, room: &Room) -> Vec<String> {
+    let stuck = node.sandboxes.stuck();
     let defaults = &node.config.sandbox;
     let warnings = [
             (!budget.memory_capped)
@@ -30,8 +32,11 @@ pub fn warnings(node: &Node, budget: &Budget, room: &Room, records: &[Arc<Record
                 .then(|| "sandbox.default_ephemeral_storage is more than the disk can offer, so a run must ask for less".into()),
             (defaults.default_memory_request > room.allocatable.memory_bytes)
                 .then(|| "sandbox.default_memory_request is more than the node can offer, so a run must ask for less".into()),
-            (stuck > 0).then(|| {
-                format!("{stuck} ended sandboxes could not be cleaned up yet; the agent's log says why")
+            stuck.first().map(|Fault { seen, mend }| {
+                printable(&format!("{} ended sandboxes could not be cleaned up yet: {seen}. To mend: {mend}", stuck.len()))
+            }),
+            node.sandboxes.machine.runtime.peek().ok().filter(|runsc| runsc.age() > Some(YEAR)).map(|runsc| {
+                format!("runsc {} is over a year old, and lacks gVisor's later security fixes. Install a current release: https://gvisor.dev/docs/user_guide/install/", runsc.version)
             }),
             node.store.set_aside().map(|path| {
                 format!("the database was damaged, and has been rebuilt from what could be read; environments and image names may be missing. Check the disk, and then delete {}", path.display())

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use super::Record;
 use crate::{
-    host::{files, layout::Layout},
+    host::{files, layout::Layout, mount},
     store::Store,
 };
 
@@ -60,7 +60,8 @@ impl Archive {
 
     /// The copy goes first, or it could bring the record back.
     pub fn forget(&self, id: &str) -> Result<()> {
-        files::remove(&self.layout.sandbox(id))?;
+        let dir = self.layout.sandbox(id);
+        mount::unmount_inside(&dir).and_then(|()| files::remove(&dir))?;
         self.store.delete::<Record>(id)
     }
 

@@ -39,6 +39,7 @@ use crate::{
 const SELF_TEST_LEASE: Duration = Duration::from_secs(50);
 /// Many times what a boot takes on a healthy machine.
 const SLOW_BOOT_TIME: Duration = Duration::from_secs(10);
+const SEE_THE_KERNEL: &str = "remove that cause; `sudo dmesg` may say more about it";
 
 /// The parts of the host that sandboxes are made from.
 pub struct Machine {
@@ -142,7 +143,11 @@ impl Machine {
         process::side_by_side(
             || self.mount(record, &root, &sources, &name_servers),
             || record.port.as_ref().map(|port| self.network.lay(port, &netns)).transpose().map(drop),
-        )?;
+        )
+        .map_err(|error| {
+            // runsc has not run yet, so a self-test must not send the operator to it.
+            if record.is_self_test() { Fault::from_error(&error, SEE_THE_KERNEL).into() } else { error }
+        })?;
         files::write(
             &dir.join("config.json"),
             serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns, &sources)?)?,
@@ -154,6 +159,7 @@ impl Machine {
             flags: runsc.flags.iter().cloned().chain([network.into()]).collect(),
             cgroup: record.cgroup.clone(),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
+            refuse_barriers: runsc.registers_needlessly,
             is_spare: record.is_spare,
             max_output_bytes: self.config.sandbox.max_output,
             lease_deadline: match claim {
@@ -284,13 +290,11 @@ impl Machine {
         shim.end(&record.id)?;
         record.cgroup.as_ref().map(Group::remove).transpose()?;
         record.port.as_ref().map(|port| self.disconnect(port, &shim.netns())).transpose()?;
-        Root::within(&shim.0).remove()?;
-        mounts::views(&shim.0, record.mounts.len()).try_for_each(|view| mount::unmount(&view))?;
-        ensure!(
-            mount::points_below(&shim.0)?.is_empty(),
-            "something else is mounted in {}, or over it",
-            shim.0.display()
-        );
+        mount::unmount_inside(&shim.0)?;
+        let dir = shim.0.display();
+        let mend = format!("unmount what covers it; `findmnt --target {dir}` shows that");
+        let is_covered = !mount::points_below(&shim.0)?.is_empty();
+        ensure!(!is_covered, Fault::new(format!("something is mounted over {dir}"), mend));
         record.images().for_each(|image| _ = self.images.cache.note_use(image));
         files::children(&shim.0)
             .iter()
@@ -305,7 +309,7 @@ impl Machine {
             self.network.remove(),
             self.images.cache.unmount_all(),
             self.cgroups.as_ref().map_or(Ok(()), Tree::remove),
-            files::children(&self.layout.helpers()).iter().try_for_each(|layer| files::remove(layer)),
+            mount::empty(&self.layout.helpers()),
         ];
         steps.into_iter().collect()
     }

@@ -21,7 +21,7 @@ use super::{
     tally::Tally,
 };
 use crate::{
-    capability::{Platform, Snapshot, vigil::Trouble},
+    capability::{Fault, Platform, Snapshot, vigil::Trouble},
     host::{blocking, lock},
     input::text::quoted,
 };
@@ -131,6 +131,11 @@ impl Manager {
     /// The users' sandboxes, ended ones included.
     pub fn records(&self) -> Vec<Arc<Record>> {
         self.all().iter().map(|sandbox| sandbox.record()).filter(|record| record.is_listed()).collect()
+    }
+
+    /// For each sandbox that has ended and could not be cleaned up, why not. The agent's own count too.
+    pub fn stuck(&self) -> Vec<Fault> {
+        self.all().iter().filter_map(|sandbox| sandbox.stuck()).collect()
     }
 
     /// By its id, its allocation's id, or the start of its id.

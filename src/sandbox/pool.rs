@@ -120,10 +120,10 @@ impl Manager {
         }
         self.check_node().and_then(|()| self.check_controllers(&spec))?;
         admission::admit(&spec.needs(Some(image.format)), spec.charge, snapshot, &self.room()?)?;
-        let (id, namespace, labels) = Default::default();
+        let (id, namespace, labels, dialect) = Default::default();
         let (reference, image) = (reference.into(), image.clone());
         let environment =
-            Environment { id, namespace, labels, reference, read_only: false, image, created_ms: 0 };
+            Environment { id, namespace, labels, reference, read_only: false, image, created_ms: 0, dialect };
         let record = Record { is_spare: true, ..Order::new(spec, Some(environment)).into_record()? };
         self.begin(record, Beginning::Spare(self.basis(snapshot)), None)
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Spec, allocations::Allocation, mounts::Mount, outbox::Notice, shim};
 use crate::{
     capability::{Reason, vigil::Trouble},
+    dialect::Dialect,
     host::{
         cgroup::{Group, MemoryEvents},
         network::Port,
@@ -26,6 +27,9 @@ pub struct Environment {
     pub read_only: bool,
     pub image: Image,
     pub created_ms: u64,
+    /// That of the client which made it or, in a sandbox's record, of the one which made the sandbox.
+    #[serde(default)]
+    pub dialect: Dialect,
 }
 
 impl Document for Environment {
@@ -152,6 +156,10 @@ impl Record {
     pub fn keep_output(&self) -> Option<Duration> {
         let expires_ms = self.allocation.as_ref()?.output_expires_ms?;
         Some(Duration::from_millis(expires_ms.saturating_sub(self.updated_ms)))
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.environment.as_ref().map(|environment| environment.dialect).unwrap_or_default()
     }
 
     pub fn image(&self) -> Option<&Image> {

@@ -141,9 +141,4 @@ impl Root {
         }
         Ok(())
     }
-
-    pub fn remove(&self) -> Result<()> {
-        [&self.merged, &self.writable].into_iter().try_for_each(|point| mount::unmount(point))?;
-        [&self.merged, &self.writable, &self.disk].into_iter().try_for_each(|path| files::remove(path))
-    }
 }

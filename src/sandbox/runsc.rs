@@ -4,11 +4,12 @@ use std::{
     fs::File,
     io::Read,
     path::{Path, PathBuf},
+    process::Command,
     sync::{
         Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result, bail};
@@ -16,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     capability::{Fault, RuntimeIdentity},
-    host::{files, lock, tool},
+    host::{files, lock, process, tool},
 };
 
 const INSTALL: &str = "install gVisor's runsc (`make deps` does), or set runsc to its path";
@@ -32,6 +33,9 @@ const RETRY_GAP: Duration = Duration::from_secs(4);
 /// from stripping the host's addresses; the agent has made it already, by the namespace's inode.
 pub(super) const MISTAKEN_FOR_THE_HOST: &str = "root network namespace";
 
+/// In the warning that runsc gives for [`process::refuse_barrier_registration`].
+pub(super) const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
+
 #[derive(Debug)]
 pub struct Runsc {
     pub path: PathBuf,
@@ -39,11 +43,18 @@ pub struct Runsc {
     /// For every sandbox; `--root` and `--network` are added for each.
     pub flags: Vec<String>,
     pub identity: RuntimeIdentity,
+    /// It registers for `membarrier` each time that it starts, and its platform has no use for that.
+    pub registers_needlessly: bool,
     /// It has failed with [`MISTAKEN_FOR_THE_HOST`].
     needs_hidden_sysctls: AtomicBool,
 }
 
 impl Runsc {
+    /// `None` if its version has no date in it, as that of a build from source.
+    pub fn age(&self) -> Option<Duration> {
+        release_day(&self.version)?.elapsed().ok()
+    }
+
     pub fn needs_hidden_sysctls(&self) -> bool {
         self.needs_hidden_sysctls.load(Ordering::Relaxed)
     }
@@ -154,10 +165,11 @@ impl Runtime {
 
     fn inspect(path: &Path, platform: Option<String>) -> Result<Runsc> {
         let binary_digest = hash_file(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let ask = |argument: &str| {
-            tool::capture(tool::bare_command(path).arg(argument), "", tool::QUICK).map(|(_, text)| text)
-        };
-        let (version, listing) = (ask("--version")?, ask("flags")?);
+        let ask = |command: &mut Command| tool::capture(command, "", tool::QUICK).map(|(_, text)| text);
+        let mut asking = tool::bare_command(path);
+        process::refuse_barrier_registration(asking.arg("--version"));
+        let (about, listing) = (ask(&mut asking)?, ask(tool::bare_command(path).arg("flags"))?);
+        let registers_needlessly = about.contains(BARRIER_WARNING) && platform.as_deref() != Some("kvm");
         // Versions say little across distributions, so the binary is asked what it can do.
         let knows = |flag: &str| {
             listing.lines().any(|line| {
@@ -173,6 +185,8 @@ impl Runtime {
         // The agent makes the cgroup and the overlay itself, where it can check them.
         let mut flags = vec!["--ignore-cgroups".to_owned()];
         flags.extend(knows("overlay2").then(|| "--overlay2=none".to_owned()));
+        // By default it mounts a namespace for later gofers to share, and no sandbox here has a later one.
+        flags.extend(knows("gofer-network-namespace").then(|| "--gofer-network-namespace=new".to_owned()));
         flags.extend(platform.map(|platform| format!("--platform={platform}")));
 
         // The listing holds every default, so with our flags it is the effective configuration.
@@ -182,17 +196,27 @@ impl Runtime {
                 .update(hash_file(&sidecar).with_context(|| format!("cannot read {}", sidecar.display()))?);
         }
         let config_digest = tagged(configuration);
-        let version =
-            tool::one_line(version.lines().next().unwrap_or_default().trim_start_matches("runsc version"));
+        let version = about.lines().find_map(|line| line.strip_prefix("runsc version"));
+        let version = tool::one_line(version.unwrap_or_default());
         let identity = RuntimeIdentity { binary_digest, config_digest };
         Ok(Runsc {
             path: path.into(),
             version,
             flags,
             identity,
+            registers_needlessly,
             needs_hidden_sysctls: AtomicBool::new(false),
         })
     }
+}
+
+/// gVisor's releases are named like `release-20260817.0`, and Debian's builds like `0.0~20240729.0`.
+fn release_day(version: &str) -> Option<SystemTime> {
+    let mut words = version.split(|c: char| !c.is_ascii_alphanumeric());
+    words.find_map(|word| {
+        let (year, month, day) = (word.get(..4)?, word.get(4..6)?, word.get(6..)?);
+        humantime::parse_rfc3339(&format!("{year}-{month}-{day}T00:00:00Z")).ok()
+    })
 }
 
 /// Releases since August 2026 keep the sentry itself, and other programs, in a directory beside runsc.
@@ -218,4 +242,18 @@ fn hash_file(path: &Path) -> std::io::Result<String> {
 
 fn tagged(hasher: Sha256) -> String {
     format!("sha256:{}", hex::encode(hasher.finalize()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_day_of_a_release_is_read_from_each_way_of_naming_it() {
+        let day = |version| super::release_day(version).map(|day| humantime::format_rfc3339(day).to_string());
+        assert_eq!(day("release-20260817.0-70-gd53e01b47280").unwrap(), "2026-08-17T00:00:00Z");
+        assert_eq!(day("0.0~20240729.0").unwrap(), "2024-07-29T00:00:00Z");
+        assert_eq!(
+            ["VERSION_MISSING", "go-79e94b173005", "20261399", "é0240729", ""].map(day),
+            [const { None }; 5]
+        );
+    }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tokio::{
     io::AsyncReadExt,
-    sync::{Semaphore, watch},
+    sync::{Notify, Semaphore, watch},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,7 @@ use super::{
     standby::Standby,
 };
 use crate::{
-    capability::vigil::Trouble,
+    capability::{Fault, vigil::Trouble},
     host::{blocking, channel::adopt_socket, clock, lock},
     input::text::{printable, without_quotations},
 };
@@ -51,6 +51,10 @@ pub struct Sandbox {
     pub(super) claim: Option<Arc<Claim>>,
     /// Held while the shim is told of a renewal.
     pub(super) renewing: Arc<tokio::sync::Mutex<()>>,
+    /// Why its last clean-up failed, until one succeeds.
+    stuck: Mutex<Option<Fault>>,
+    /// Cuts the wait before the next try short.
+    pub(super) retry: Notify,
     archive: Archive,
     sequence: Sequence,
     changed: watch::Sender<()>,
@@ -74,6 +78,8 @@ impl Sandbox {
             claimed: CancellationToken::new(),
             claim,
             renewing: Arc::default(),
+            stuck: Mutex::default(),
+            retry: Notify::new(),
             archive: manager.archive.clone(),
             sequence: manager.sequence.clone(),
             changed: manager.changed.clone(),
@@ -84,6 +90,11 @@ impl Sandbox {
 
     pub fn record(&self) -> Arc<Record> {
         self.record.borrow().clone()
+    }
+
+    /// Why it has ended and could not be cleaned up.
+    pub fn stuck(&self) -> Option<Fault> {
+        lock(&self.stuck).clone()
     }
 
     /// A step of the wall clock does not change this.
@@ -235,7 +246,7 @@ impl Sandbox {
             if self.release(&manager).await {
                 self.update(|record| record.released = true).await;
             } else {
-                tokio::time::sleep(RELEASE_RETRY).await;
+                timeout(RELEASE_RETRY, self.retry.notified()).await.ok();
             }
         }
         if record.is_spare || (adopted && record.is_self_test()) {
@@ -334,12 +345,14 @@ impl Sandbox {
 
     async fn release(&self, manager: &Arc<Manager>) -> bool {
         let (record, manager) = (self.record(), manager.clone());
-        blocking(move || {
+        let released = blocking(move || {
             manager.machine.release(&record).inspect_err(|error| {
                 tracing::error!(sandbox = record.id, "cannot clean up sandbox {}: {error:#}", record.id)
             })
         })
-        .await
-        .is_ok()
+        .await;
+        let mend = "remove that cause, and then run `sudo holdfast check --repair`";
+        *lock(&self.stuck) = released.as_ref().err().map(|error| Fault::from_error(error, mend));
+        released.is_ok()
     }
 }

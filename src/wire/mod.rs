@@ -2,16 +2,16 @@
 
 pub mod allocation;
 pub mod capability;
+pub mod dialects;
 pub mod execution;
 pub mod run;
 
-use std::{
-    sync::LazyLock,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use prost_reflect::DynamicMessage;
+
+use crate::dialect::Dialect;
 
 #[allow(clippy::all, clippy::pedantic, dead_code)]
 mod generated {
@@ -33,18 +33,10 @@ pub mod pb {
     };
 }
 
-/// A `FileDescriptorSet` of every message and service.
-pub const ENCODED_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-
-static DESCRIPTORS: LazyLock<Option<DescriptorPool>> =
-    LazyLock::new(|| DescriptorPool::decode(ENCODED_DESCRIPTORS).ok());
-
 /// A message in proto3's JSON mapping. `name` is its full name.
 pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::Value> {
-    let descriptor = DESCRIPTORS
-        .as_ref()
-        .and_then(|pool| pool.get_message_by_name(name))
-        .context("unknown message type")?;
+    let descriptor =
+        dialects::descriptors(Dialect::A).get_message_by_name(name).context("unknown message type")?;
     Ok(serde_json::to_value(DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?)
 }
 

@@ -13,6 +13,8 @@ use crate::host::cgroup::Group;
 pub enum Thing {
     /// A sandbox's shim and runsc, by its id.
     Processes(String),
+    /// A sandbox that has ended and whose clean-up fails, by its id.
+    Remains(String),
     Cgroup(Group),
     /// A sandbox's, in the gateway.
     Link(String),
@@ -32,6 +34,7 @@ impl Thing {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Processes(_) => "processes",
+            Self::Remains(_) => "remains",
             Self::Cgroup(_) => "cgroup",
             Self::Link(_) => "link",
             Self::Address(_) => "address",
@@ -46,9 +49,11 @@ impl Thing {
 
     pub fn name(&self) -> String {
         match self {
-            Self::Processes(name) | Self::Link(name) | Self::Chain(name) | Self::Shared(_, name) => {
-                name.clone()
-            }
+            Self::Processes(name)
+            | Self::Remains(name)
+            | Self::Link(name)
+            | Self::Chain(name)
+            | Self::Shared(_, name) => name.clone(),
             Self::Cgroup(group) => group.path().display().to_string(),
             Self::Address(address) => address.to_string(),
             Self::Mount(path) | Self::LoopDevice(path) | Self::Directory(path) | Self::Probe(path) => {
@@ -91,8 +96,10 @@ pub struct Discrepancy {
 impl Survey {
     pub fn discrepancies(self) -> BTreeSet<Discrepancy> {
         let strays = self.found.keys().filter(|thing| !self.claimed.contains_key(thing));
-        let strays =
-            strays.map(|thing| Discrepancy { thing: thing.clone(), problem: Problem::Stray, sandbox: None });
+        let strays = strays.map(|thing| {
+            let sandbox = if let Thing::Remains(id) = thing { Some(id.clone()) } else { None };
+            Discrepancy { thing: thing.clone(), problem: Problem::Stray, sandbox }
+        });
         let wanting =
             self.claimed.iter().filter(|(_, claim)| claim.is_required).filter_map(|(thing, claim)| {
                 let problem = match self.found.get(thing) {

@@ -35,6 +35,10 @@ impl Manager {
         let found = self
             .machine
             .check(|| self.all().iter().map(|sandbox| sandbox.record_for_check()).collect(), repair)?;
+        if repair {
+            // Their own tasks then find the work done, and record it.
+            self.all().iter().filter(|one| one.stuck().is_some()).for_each(|one| one.retry.notify_one());
+        }
         self.tally
             .repairs
             .inc_by(found.iter().filter(|(_, outcome)| matches!(outcome, Some(Ok(())))).count() as u64);
@@ -51,15 +55,16 @@ impl Machine {
         }
         std::thread::sleep(SECOND_LOOK);
         let lasting = look()?.into_iter().filter(|one| first.contains(one));
-        Ok(lasting.map(|one| (one.clone(), repair.then(|| self.repair_and_log(&one)))).collect())
+        let records = records();
+        Ok(lasting.map(|one| (one.clone(), repair.then(|| self.repair_and_log(&one, &records)))).collect())
     }
 
-    fn repair_and_log(&self, discrepancy: &Discrepancy) -> Result<()> {
+    fn repair_and_log(&self, discrepancy: &Discrepancy, records: &[Arc<Record>]) -> Result<()> {
         let Discrepancy { thing, problem, sandbox } = discrepancy;
         let problem_name = <&str>::from(problem).to_lowercase();
         let what = printable(&format!("{problem_name} {} {}", thing.kind(), thing.name()));
         let repaired = if *problem == Problem::Stray {
-            self.remove(thing)
+            self.remove(thing, records)
         } else {
             self.restore(thing, sandbox.as_deref())
         };
@@ -68,9 +73,13 @@ impl Machine {
         })
     }
 
-    fn remove(&self, stray: &Thing) -> Result<()> {
+    fn remove(&self, stray: &Thing, records: &[Arc<Record>]) -> Result<()> {
         match stray {
             Thing::Processes(id) => self.shim(id).kill_strays(),
+            Thing::Remains(id) => records
+                .iter()
+                .filter(|record| record.id == *id && !record.released)
+                .try_for_each(|record| self.release(record)),
             Thing::Cgroup(group) => group.remove(),
             Thing::Link(name) => self.network.remove_link(name),
             Thing::Address(_) | Thing::Chain(_) | Thing::Shared(..) => self.network.build(),

@@ -34,6 +34,12 @@ fn sandbox_dir<'a>(layout: &Layout, path: &'a Path) -> Option<&'a Path> {
     path.parent().filter(|dir| is_named_by_id(dir) && dir.parent() == Some(&layout.sandboxes()))
 }
 
+/// The state directory of a sandbox's runsc that `path` is in. What is mounted there is runsc's doing.
+fn runsc_dir<'a>(layout: &Layout, path: &'a Path) -> Option<&'a Path> {
+    path.ancestors()
+        .find(|dir| sandbox_dir(layout, dir).is_some_and(|own| Shim(own.into()).runsc_dir() == *dir))
+}
+
 fn mounts(dir: &Path, has_link: bool, further: usize) -> impl Iterator<Item = std::path::PathBuf> {
     let Root { merged, writable, .. } = Root::within(dir);
     [merged, writable]
@@ -91,9 +97,12 @@ impl Survey {
         let is_ours = |point: &std::path::PathBuf| {
             sandbox_dir(layout, point)
                 .is_some_and(|dir| mounts(dir, true, MAX_TARGETS).any(|own| own == *point))
+                || runsc_dir(layout, point).is_some()
                 || machine.images.cache.is_stale_mount(point)
         };
-        things.extend(mount::points_below(&layout.root)?.into_iter().filter(is_ours).map(Thing::Mount));
+        // One that something covers can be neither checked nor removed.
+        let points = mount::points_below(&layout.root)?.into_iter().filter(is_ours);
+        self.found.extend(points.map(|point| (Thing::Mount(point.clone()), mount::is_mounted(&point))));
 
         let files = mount::loop_devices().into_iter().map(|(_, file)| file);
         let disks =
@@ -124,6 +133,12 @@ impl Survey {
             things.extend(mounts(&dir, record.port.is_some(), record.mounts.len()).map(Thing::Mount));
             things.extend(record.spec.storage_limit.map(|_| Thing::LoopDevice(Root::within(&dir).disk)));
             things.extend(record.cgroup.clone().map(Thing::Cgroup));
+            let of_runsc = self.found.keys().filter(|thing| {
+                matches!(thing, Thing::Mount(point) if point.starts_with(machine.shim(&record.id).runsc_dir()))
+            });
+            things.extend(of_runsc.cloned());
+            // An ending is shown only after the first try at the clean-up.
+            self.found.extend(record.ending().map(|_| (Thing::Remains(record.id.clone()), true)));
             // It may be from before a change of the setting `cgroup`.
             self.found.extend(
                 record

@@ -20,11 +20,10 @@ use crate::{
         process::{self, Watch},
         tool,
     },
+    sandbox::runsc::BARRIER_WARNING,
 };
 
 const SYSCTLS: &str = "/proc/sys/net";
-/// In the warning that runsc gives for [`process::refuse_barrier_registration`].
-const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
 
 /// What runsc said during a boot, as one line, without what we made it say.
 pub fn complaint(said: &str) -> String {
@@ -59,8 +58,8 @@ impl Boot<'_> {
         run.stdin(OwnedFd::from(helpers_end)).stdout(stdout).stderr(stderr);
         process::detach(&mut run, self.launch.cgroup.as_ref())?;
         // Older builds register each time that they start, three times in a row in a boot, and each time
-        // waits for an RCU grace period. Only the KVM platform has any use for it.
-        if !self.launch.flags.iter().any(|flag| flag == "--platform=kvm") {
+        // waits for an RCU grace period.
+        if self.launch.refuse_barriers {
             process::refuse_barrier_registration(&mut run);
         }
         let spawn = || {

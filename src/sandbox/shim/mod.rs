@@ -35,6 +35,7 @@ pub struct Launch {
     pub flags: Vec<String>,
     pub cgroup: Option<Group>,
     pub hide_sysctls: bool,
+    pub refuse_barriers: bool,
     pub is_spare: bool,
     pub max_output_bytes: u64,
     /// The time since boot at which the sandbox is killed, with or without an agent.
@@ -130,8 +131,12 @@ impl Shim {
     }
 
     /// Each sandbox has a runsc state directory of its own, which marks its processes too.
+    pub fn runsc_dir(&self) -> PathBuf {
+        self.0.join("runsc")
+    }
+
     fn root_flag(&self) -> String {
-        format!("--root={}", self.0.join("runsc").display())
+        format!("--root={}", self.runsc_dir().display())
     }
 
     pub fn spawn(&self, launch: &Launch, cgroup: Option<&Group>) -> Result<()> {
@@ -158,7 +163,7 @@ impl Shim {
     pub fn undo_boot_that_said(&self, words: &str) -> bool {
         let has_said =
             self.exit().and_then(|exit| exit.start_error).is_some_and(|error| error.contains(words));
-        has_said && [self.exit_file(), self.0.join("runsc")].iter().all(|path| files::remove(path).is_ok())
+        has_said && [self.exit_file(), self.runsc_dir()].iter().all(|path| files::remove(path).is_ok())
     }
 
     pub fn start(
