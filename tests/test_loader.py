@@ -26,9 +26,13 @@ SETTINGS = {
     "HOLDFAST_CAPACITY_GROUP": '{"groupId": "sandboxes",\n"nestedVirtualization": true}',
     "HOLDFAST_LOADER_TIMEOUT": "5m",
 }
+# As Amazon's does, it trades the pod's token for a login.
+HELPER = """#!/bin/sh
+test -d "$HOME" && printf '{"Username": "%s", "Secret": "%s"}' "$AWS_REGION" "$(cat "$AWS_WEB_IDENTITY_TOKEN_FILE")"
+"""
 # The image must bring all that the agent needs.
 BARE_HOST = """
-rm /usr/local/bin/{holdfast,runsc}
+rm -rf /usr/local/bin/{holdfast,runsc,gvisor-bin}
 tools=$(realpath $(type -P nft mkfs.ext4 mkfs.erofs); ls /usr/lib/*/lib{nft,ext2fs}* /etc/{protocols,services,mke2fs.conf} || :)
 tar -cf /tools.tar $tools; rm $tools
 """
@@ -38,10 +42,14 @@ tar -cf /tools.tar $tools; rm $tools
 def vm(busybox_layer, tmp_path_factory):
     home = tmp_path_factory.mktemp("images")
     (home / "broken-runsc").write_text("#!/bin/sh\nexit 1\n")
+    (home / "docker-credential-cloud").write_text(HELPER)
     with Vm(BINARY) as guest:
         images.oci_image(guest.share / "busybox", [busybox_layer])
         for version, runsc in [("1", RUNSC), ("2", RUNSC), ("broken", home / "broken-runsc")]:
-            image = sh(f"VERSION={version} RUNSC={runsc} {REPO}/scripts/build-image {BINARY} {home}").strip()
+            helpers = f"CREDENTIAL_HELPERS={home}/docker-credential-cloud"
+            image = sh(
+                f"VERSION={version} RUNSC={runsc} {helpers} {REPO}/scripts/build-image {BINARY} {home}"
+            ).strip()
             sh(f"umoci unpack --image {image.removeprefix('oci:')} {guest.share}/{version}")
         # dnsmasq has one of those libraries too.
         output(
@@ -218,7 +226,7 @@ def test_a_broken_upgrade_is_rolled_back_and_not_tried_again(vm, version, variab
     assert pid_of(vm, "holdfast") == agent and assert_alive_and_limited(vm) == sandbox["id"]
 
 
-def test_a_pods_account_follows_the_agent_to_the_host(vm, authority):
+def test_a_pods_account_and_cloud_identity_follow_the_agent_to_the_host(vm, authority):
     account = vm.share / "account"
     account.mkdir()
     (account / "token").write_text("first")
@@ -228,6 +236,9 @@ def test_a_pods_account_follows_the_agent_to_the_host(vm, authority):
         "HOLDFAST_KUBERNETES_NODE_NAME": "vm",
         "KUBERNETES_SERVICE_HOST": "127.0.0.1",
         "KUBERNETES_SERVICE_PORT": "1",
+        "AWS_REGION": "here",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": f"{mount[1]}/token",
+        "HOLDFAST_IMAGES_AUTH": '{"credHelpers": {"127.0.0.1:82": "cloud"}}',
     }
     with Loader(vm, "2", [mount], **pod) as loader:
         loader.await_words("the agent is ready")
@@ -236,8 +247,18 @@ def test_a_pods_account_follows_the_agent_to_the_host(vm, authority):
             "ok 200",
             "the agent cannot write its Node's labels 503",
         )
+        output(
+            vm,
+            "mkdir -p /registry; echo /:here:second >/registry.conf\n"
+            "systemd-run -q busybox httpd -f -p 127.0.0.1:82 -h /registry -c /registry.conf; sleep 2",
+        )
+        pull = "holdfast images pull 127.0.0.1:82/app"
+        assert "does not take the credentials" in vm.run(pull).stderr
         (account / "token").write_text("second")
-        wait_for(lambda: output(vm, "cat /opt/holdfast/kubernetes/token") == "second", 60)
+        wait_for(lambda: output(vm, "cat /opt/holdfast/{kubernetes/token,cloud/*}") == "second" * 2, 60)
+        # It is let in, and finds the registry empty.
+        assert "404 Not Found" in vm.run(pull).stderr
+        assert "holdfast-(cgroup|egressd)" in output(vm, "cat /etc/needrestart/conf.d/holdfast.conf")
         # The first is kept for the sandbox that runs from it.
         assert [name.split("-")[0] for name in output(vm, "ls /opt/holdfast/releases").split()] == ["1", "2"]
         output(vm, "systemctl kill --kill-whom=main -s KILL holdfast")
@@ -250,21 +271,28 @@ def test_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm):
         (REPO / "docs/fleets.md").read_text().split("### Removing it")[1].split("```")[1].removeprefix("sh")
     )
     assert "Sandboxes killed: 1" in output(vm, removal.replace("sudo ", ""))
-    assert output(vm, "find /etc/systemd /opt /usr/local/bin -name 'holdfast*'; pgrep -a holdfast || :") == ""
+    assert (
+        output(
+            vm,
+            "find /etc/systemd /etc/needrestart /opt /usr/local/bin -name 'holdfast*'; pgrep -a holdfast || :",
+        )
+        == ""
+    )
 
     user_data = yaml.safe_load((REPO / "deploy/cloud-init/user-data.yaml").read_text())
     package = Path(sh(f"{REPO}/scripts/build-deb {BINARY} {vm.share}/www").strip())
     with tarfile.open(package.with_name("gvisor.tar.bz2"), "w") as archive:
-        archive.add(RUNSC, "runsc")
-    digests = iter(sh(f"sha256sum {package} {package.with_name('gvisor.tar.bz2')}").split()[::2])
+        archive.add(Path(RUNSC).parent, ".")
+    digest = sh(f"cd {package.parent}; sha512sum gvisor.tar.bz2 >gvisor.tar.bz2.sha512; sha256sum {package}")[
+        :64
+    ]
     (vm.share / "www/cgi-bin").mkdir()
     (vm.share / "www/cgi-bin/enrolment").write_text("#!/bin/sh\necho; cat\n")
     (vm.share / "www/cgi-bin/enrolment").chmod(0o755)
     sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=ca -keyout /dev/null -out {vm.share}/ca.pem")
     for file in user_data["write_files"]:
-        text = re.sub("0{64}", lambda _: next(digests), file["content"]).replace(
-            "holdfast_0.1.0_amd64.deb", package.name
-        )
+        text = file["content"].replace("0" * 64, digest).replace("holdfast_0.1.0_amd64.deb", package.name)
+        text = text.replace("RUNSC_SOURCE=", "RUNSC_SOURCE=https://packages.example.com")
         text = text.replace("https://packages.example.com", "http://127.0.0.1:81").replace(
             "control.example.com", "127.0.0.1"
         )

@@ -17,7 +17,7 @@ from support.images import entry, layer, oci_image
 from support.outside import NODE
 from support.receiver import Receiver
 from support.registries import copy, registry, relay, reply, web_server
-from support.system import wait_for
+from support.system import sh, wait_for
 
 PLAIN, FRONT, SECURE = "127.0.0.1:5000", "127.0.0.1:5001", f"{NODE}:5443"
 
@@ -326,3 +326,127 @@ def test_pulls_and_reports_honour_the_proxy(
         is_proxied,
         False,
     ]
+
+
+def test_a_cached_tag_costs_one_head_which_runs_that_come_together_share(node, home, push):
+    push("team/cached")
+    log_in(home)
+    asked, pause = [], []
+
+    def front(request):
+        asked.append(f"{request.command} {request.path.split('?')[0]}")
+        if request.path.startswith("/token"):
+            return reply(request, 200, b'{"token": "t", "expires_in": 300}')
+        if request.headers["Authorization"] != "Bearer t":
+            return reply(request, 401, WWW_Authenticate=f'Bearer realm="http://{FRONT}/token"')
+        time.sleep(sum(pause))
+        return relay(request, PLAIN)
+
+    def run(_=None):
+        return node.cli("run", "--deny-all", f"{FRONT}/team/cached").stdout
+
+    head = "HEAD /v2/team/cached/manifests/latest"
+    with web_server(FRONT, front), ThreadPoolExecutor(4) as pool:
+        assert run() == "team/cached"
+        asked.clear()
+        assert (run(), asked) == ("team/cached", [head])
+        asked.clear(), pause.append(0.9)
+        assert (list(pool.map(run, range(4))), asked) == (["team/cached"] * 4, [head])
+        pause.clear(), push("team/moved")
+        sh(
+            f"skopeo copy --src-tls-verify=false --dest-tls-verify=false docker://{PLAIN}/team/{{moved,cached}}"
+        )
+        assert run() == "team/moved"
+
+
+def test_an_outage_costs_a_cached_image_nothing_and_an_expired_login_is_named(new_agent, home, push):
+    push("team/outage"), push("team/newer")
+    agent = new_agent(f'images.auth_file = "{home}/config.json"').start()
+    log_in(home, auths={FRONT: {"auth": basic("s3cret")}})
+    now = {}
+
+    def front(request):
+        if request.headers["Authorization"] != f"Basic {basic('s3cret')}":
+            return reply(request, 401, WWW_Authenticate='Basic realm="r"')
+        if now.get("expired"):
+            return reply(request, now["expired"], b'{"errors": [{"message": "Your token has expired."}]}')
+        if request.command == "HEAD" and now.get("head"):
+            return reply(request, now["head"])
+        if now.get("silent"):
+            return time.sleep(12)
+        if now.get("down", "nothing") in request.path:
+            return reply(request, 503)
+        request.path = request.path.replace("outage", now.get("moved", "outage"))
+        return relay(request, PLAIN)
+
+    with web_server(FRONT, front):
+        for trouble in [
+            {},
+            {"down": "/blobs/"},
+            {"down": "/v2/"},
+            {"head": 429},
+            {"silent": True},
+            {"down": "/blobs/", "head": 405},
+            {"down": "/blobs/", "moved": "newer"},
+        ]:
+            now, began = trouble, time.monotonic()
+            done = agent.cli("run", "--deny-all", f"{FRONT}/team/outage")
+            assert done.stdout == "team/outage" and time.monotonic() - began < 10, (trouble, done.stderr)
+        for status in 401, 403:
+            now = {"expired": status}
+            said = refusal(agent, f"{FRONT}/team/outage")
+            assert f"credentials for {FRONT} in {home}/config.json (it says: Your token has expired.)" in said
+            assert f"docker login {FRONT}" in said and "credential helper" in said
+        now = {"head": 501, "moved": "newer"}
+        assert agent.cli("run", f"{FRONT}/team/outage").stdout == "team/newer"
+        log_in(home)
+        assert "has no credentials" in refusal(agent, f"{FRONT}/team/outage")
+
+
+def test_each_repository_gets_the_login_with_the_longest_matching_path(node, home, push):
+    push("b/app"), push("c/app")
+    log_in(home, auths={f"{FRONT}/{path}": {"auth": basic(path)} for path in ("a", "b", "b/apple")})
+    offered = set()
+
+    def front(request):
+        offered.add(request.headers["Authorization"])
+        relay(request, PLAIN) if request.headers["Authorization"] else reply(request, 401)
+
+    with web_server(FRONT, front):
+        assert node.cli("run", f"{FRONT}/b/app").stdout == "b/app"
+        assert "has no credentials" in refusal(node, f"{FRONT}/c/app")
+    assert offered == {None, f"Basic {basic('b')}"}
+
+
+def test_a_front_that_redirects_to_a_registry_which_challenges(node, home, secure, push, server_certificate):
+    push("public/behind"), push("private/behind")
+    tokens, at_the_front, at_the_token_service = (
+        registries.Tokens(home, f"https://{NODE}:5444/token"),
+        set(),
+        set(),
+    )
+
+    def front(request):
+        at_the_front.add(request.headers["Authorization"])
+        if not request.headers["Authorization"]:
+            return reply(request, 401, WWW_Authenticate='Basic realm="r"')
+        return reply(request, 307, Location=f"https://{SECURE}{request.path.replace('-alias', '/behind')}")
+
+    def token_service(request):
+        at_the_token_service.add(request.headers["Authorization"])
+        tokens.handle(request)
+
+    own = {FRONT: {"auth": basic("the front's")}}
+    with (
+        secure(tokens.auth),
+        web_server(f"{NODE}:5444", token_service, server_certificate),
+        web_server(FRONT, front),
+    ):
+        log_in(home, auths=own)
+        done = node.cli("run", f"{FRONT}/public-alias")
+        assert done.stdout == "public/behind", done.stderr
+        assert f"has no credentials for {SECURE}" in refusal(node, f"{FRONT}/private-alias")
+        log_in(home, auths=own | {SECURE: {"auth": basic("s3cret")}})
+        assert [node.cli("run", f"{FRONT}/private-alias").stdout for _ in range(2)] == ["private/behind"] * 2
+    assert at_the_front == {None, f"Basic {own[FRONT]['auth']}"}
+    assert at_the_token_service == {None, f"Basic {basic('s3cret')}"}

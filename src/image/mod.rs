@@ -15,6 +15,7 @@ mod layer;
 mod manifest;
 pub mod names;
 mod progress;
+mod pull;
 mod reference;
 mod registry;
 mod remote;
@@ -29,17 +30,15 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use allowance::{Allowance, HasRoom, OverLimit};
+use allowance::{Allowance, HasRoom};
 use anyhow::{Context, Result};
 use cache::Cache;
 pub use cache::{Entry, Hold};
 pub use configuration::Defaults;
 use manifest::Plan;
-use names::Resolved;
 pub use progress::Progress;
 pub use reference::Reference;
 pub use registry::DockerConfig;
-use registry::{Patience, Place, Registry};
 use serde::{Deserialize, Serialize};
 use source::Source;
 use unpack::Unpacker;
@@ -50,7 +49,7 @@ use crate::{
     store::Store,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Format {
@@ -84,11 +83,14 @@ pub struct Images {
     config: Arc<Config>,
     store: Arc<Store>,
     importing: Mutex<HashMap<String, Weak<Progress>>>,
+    pulls: pull::Pulls,
+    grants: registry::Grants,
 }
 
 impl Images {
     pub fn new(layout: Layout, config: Arc<Config>, store: Arc<Store>) -> Self {
-        Self { cache: Cache::new(layout.clone()), layout, config, store, importing: Mutex::default() }
+        let (importing, pulls, grants) = Default::default();
+        Self { cache: Cache::new(layout.clone()), layout, config, store, importing, pulls, grants }
     }
 
     /// A progress record that others can find by `reference` for as long as it is held.
@@ -111,7 +113,7 @@ impl Images {
             |source: &dyn Source, tag| self.assemble(source, &manifest::from_layout(source, tag)?, import);
         let open = |file: &Path| archive::Archive::open(file, &self.layout.scratch(), allowance());
         let (image, hold) = match reference {
-            Reference::Registry(name) => self.pull(name, import),
+            Reference::Registry(name) => return self.pull(name, import),
             Reference::Layout(dir, tag) => from_layout(&source::Directory(dir.clone()), tag.as_deref()),
             Reference::OciArchive(file, tag) => from_layout(&open(file)?, tag.as_deref()),
             Reference::DockerArchive(file, tag) => {
@@ -120,7 +122,7 @@ impl Images {
             }
             Reference::Rootfs(dir) => self.pack(dir, import),
         }?;
-        names::remember(&self.store, Reference::canonical(text), &image)?;
+        names::remember(&self.store, Reference::canonical(text), &image, None)?;
         Ok((image, hold))
     }
 
@@ -143,48 +145,6 @@ impl Images {
             }
         })?;
         Ok((image, hold))
-    }
-
-    /// A digest that is cached needs no registry. A tag is looked up each time, and its last
-    /// meaning serves only while the registry cannot be reached.
-    fn pull(&self, name: &oci_spec::distribution::Reference, import: Import<'_>) -> Result<(Image, Hold)> {
-        let last = self.store.get::<Resolved>(&name.whole())?;
-        let last = last.map(|resolved| Image { format: import.format, ..resolved.image });
-        let mut last = last.and_then(|image| self.cache.hold(&image).map(|hold| (image, hold)));
-        if let Some(cached) = last.take_if(|_| name.digest().is_some()) {
-            return Ok(cached);
-        }
-        let (settings, cancelled) = (&self.config.images, &import.progress.cancelled);
-        let deadline = tokio::time::Instant::now() + settings.pull_timeout;
-        let pull_from = |place, has_fallback| {
-            let (registry, top) = Registry::connect(
-                place,
-                name,
-                settings,
-                import.credentials,
-                Patience { deadline, cancelled, has_fallback },
-            )?;
-            self.assemble(&registry, &manifest::from_manifest(&registry, top)?, import)
-        };
-        let mut passed_over = Vec::new();
-        for mirror in Place::mirrors(name, settings) {
-            let host = mirror.host.clone();
-            match pull_from(mirror, true) {
-                Err(error) if !error.is::<OverLimit>() && !cancelled.is_cancelled() => {
-                    tracing::warn!("the mirror {host} did not give {name}: {error:#}");
-                    passed_over.push(format!("the mirror {host}: {error:#}; "));
-                }
-                pulled => return pulled,
-            }
-        }
-        match (pull_from(Place::origin(name), last.is_some()), last) {
-            (Err(error), Some(cached)) if error.is::<registry::Unreachable>() => {
-                tracing::warn!("using the cached {name}: {error:#}");
-                Ok(cached)
-            }
-            (pulled, _) if passed_over.is_empty() => pulled,
-            (pulled, _) => pulled.context(passed_over.concat() + name.registry()),
-        }
     }
 
     fn assemble(&self, source: &dyn Source, plan: &Plan, import: Import<'_>) -> Result<(Image, Hold)> {

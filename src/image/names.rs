@@ -13,6 +13,9 @@ const MAX_NAMES_OF_ONE: usize = 32;
 pub struct Resolved {
     pub reference: String,
     pub image: Image,
+    /// Of the manifest or index that a registry had under this name.
+    #[serde(default)]
+    pub top_digest: Option<String>,
 }
 
 impl Document for Resolved {
@@ -23,12 +26,15 @@ impl Document for Resolved {
     }
 }
 
-pub fn remember(store: &Store, reference: String, image: &Image) -> Result<()> {
-    if store.get::<Resolved>(&reference)?.is_some_and(|known| known.image == *image) {
+pub fn remember(store: &Store, reference: String, image: &Image, top_digest: Option<String>) -> Result<()> {
+    if store
+        .get::<Resolved>(&reference)?
+        .is_some_and(|known| known.image == *image && known.top_digest == top_digest)
+    {
         return Ok(());
     }
     forget(store, &image.id, MAX_NAMES_OF_ONE - 1)?;
-    store.put(&Resolved { reference, image: image.clone() })
+    store.put(&Resolved { reference, image: image.clone(), top_digest })
 }
 
 /// Forgets all but the newest `keep` names of an image.

@@ -3,18 +3,18 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{container::Container, installation};
-use crate::host::{blocking, files};
+use super::{
+    container::Container,
+    copies::{self, Copies},
+    installation,
+};
 
 const IN_THE_POD: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-/// The kubelet replaces a token minutes before it expires.
-const INTERVAL: Duration = Duration::from_secs(10);
 
 /// Not in /run: after a power cut, the agent then takes its old labels off before the pod is back.
 pub fn kubeconfig() -> PathBuf {
@@ -31,9 +31,8 @@ impl Account {
     /// `None` unless the pod names its Node, and leaves the credentials to the loader.
     pub fn of_the_pod(
         container: Arc<Container>,
-        variable: impl Fn(&str) -> Option<String>,
+        given: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>> {
-        let given = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
         if given("HOLDFAST_KUBERNETES_NODE_NAME").is_none()
             || given("HOLDFAST_KUBERNETES_KUBECONFIG").is_some()
         {
@@ -46,20 +45,11 @@ impl Account {
         Ok(Some(Self { container, server: format!("https://{host}:{port}") }))
     }
 
-    /// Copies it now, and again whenever it changes.
     pub fn keep_on_the_host(self) -> Result<()> {
-        self.copy().context("the pod needs automountServiceAccountToken")?;
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(INTERVAL).await;
-                let account = self.clone();
-                blocking(move || account.copy()).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            }
-        });
-        Ok(())
+        copies::keep_on_the_host(move || self.read().context("the pod needs automountServiceAccountToken"))
     }
 
-    fn copy(&self) -> Result<()> {
+    fn read(&self) -> Result<Copies> {
         let beside = |name: &str| kubeconfig().with_file_name(name);
         let document = json!({
             "apiVersion": "v1",
@@ -70,15 +60,10 @@ impl Account {
             "users": [{"name": "pod", "user": {"tokenFile": "token"}}],
         });
         let of_the_pod = |name: &str| self.container.read(&Path::new(IN_THE_POD).join(name));
-        let all = [
+        Ok(vec![
             (beside("token"), of_the_pod("token")?),
             (beside("ca.crt"), of_the_pod("ca.crt")?),
             (kubeconfig(), serde_json::to_vec_pretty(&document)?),
-        ];
-        std::fs::create_dir_all(beside(""))
-            .with_context(|| format!("cannot create {}", beside("").display()))?;
-        let mut changed =
-            all.iter().filter(|(file, content)| std::fs::read(file).ok().as_ref() != Some(content));
-        changed.try_for_each(|(file, content)| files::replace_durably(file, content))
+        ])
     }
 }

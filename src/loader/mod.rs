@@ -8,11 +8,15 @@
 //! service       the host's systemd, and the agent's status
 //! upgrade       trying a generation, and going back
 //! health        /health and /ready
-//! account       the pod's Kubernetes credentials, kept fresh on the host
+//! account       the pod's Kubernetes credentials
+//! cloud         the container's cloud identity, for credential helpers
+//! copies        keeping the files of those two fresh on the host
 //! ```
 
 mod account;
+mod cloud;
 mod container;
+mod copies;
 mod health;
 mod installation;
 mod rights;
@@ -48,7 +52,10 @@ pub fn on_the_host<T: Send>(work: impl FnOnce(Container) -> Result<T> + Send) ->
 
 /// Ends only with an error.
 pub async fn run(container: Container, address: SocketAddr, patience: Duration) -> Result<()> {
-    let variable = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    let variable = |name: &str| {
+        let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+        (!value.trim().is_empty()).then_some(value)
+    };
     config::misspelt_variables().iter().for_each(|warning| tracing::warn!("{warning}"));
     let container = Arc::new(container);
     let account = Account::of_the_pod(container.clone(), variable)?;
@@ -58,6 +65,7 @@ pub async fn run(container: Container, address: SocketAddr, patience: Duration) 
     let health = Arc::new(Health::default());
     tokio::spawn(health.clone().serve(listen(address).await?));
     account.map(Account::keep_on_the_host).transpose()?;
+    cloud::keep_on_the_host(container.clone(), variable)?;
     let outcome = blocking(move || {
         let installation = Installation::claim(3 * patience)?;
         let wanted = installation.add(&container, &settings)?;

@@ -18,6 +18,8 @@ const UNITS: &str = "/etc/systemd/system";
 const OTHER_UNITS: [&str; 3] =
     ["/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 const COMMAND: &str = "/usr/local/bin/holdfast";
+const NEEDRESTART_DIR: &str = "/etc/needrestart/conf.d";
+const NEEDRESTART_RULE: &str = include_str!("../../packaging/needrestart.conf");
 const SYSTEMCTL_TIME: Duration = Duration::from_secs(90);
 /// For a loader that has been signalled to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(10);
@@ -55,6 +57,9 @@ pub fn register() -> Result<()> {
         point(&units.join(unit.file_name().unwrap_or_default()), &unit)?;
     }
     point(&units.join("multi-user.target.wants").join(UNIT), &units.join(UNIT))?;
+    // Even where needrestart is not installed yet, since its first run could be one that restarts us.
+    std::fs::create_dir_all(NEEDRESTART_DIR).with_context(|| format!("cannot create {NEEDRESTART_DIR}"))?;
+    files::replace(&Path::new(NEEDRESTART_DIR).join("holdfast.conf"), NEEDRESTART_RULE)?;
     // For the operator's shell. On some hosts /usr is read-only.
     std::os::unix::fs::symlink(current.join("bin/holdfast"), COMMAND).ok();
     systemctl(&["daemon-reload"]).map(drop)

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::installation;
+use super::{cloud, installation};
 use crate::config::{self, Config};
 
 const PROXY_VARIABLES: [&str; 6] =
@@ -20,9 +20,8 @@ pub struct Settings {
 
 impl Settings {
     /// Fails on whatever the agent would refuse in them, or in the host's own configuration file.
-    pub fn gather(variable: impl Fn(&str) -> Option<String>, kubeconfig: Option<PathBuf>) -> Result<Self> {
-        let given = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
-        let (mut variables, mut files) = (BTreeMap::new(), BTreeMap::new());
+    pub fn gather(given: impl Fn(&str) -> Option<String>, kubeconfig: Option<PathBuf>) -> Result<Self> {
+        let (mut variables, mut files) = (cloud::variables(&given), BTreeMap::new());
         variables.extend(
             kubeconfig.map(|file| ("HOLDFAST_KUBERNETES_KUBECONFIG".into(), file.display().to_string())),
         );

@@ -11,14 +11,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use serde::Deserialize;
 
+use super::Place;
 use crate::{config::canonical_registry, host::tool, image::source::open_regular, input::text::quoted};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The name under which Docker keeps the Hub's credentials.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
-#[derive(Clone)]
-#[cfg_attr(test, derive(Debug, PartialEq))]
+#[derive(Clone, PartialEq)]
+#[cfg_attr(test, derive(Debug))]
 pub enum Login {
     Password(String, String),
     /// To be exchanged at the token service.
@@ -28,7 +29,7 @@ pub enum Login {
 }
 
 /// It has no `Debug`, so it cannot be logged.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DockerConfig {
     auths: Option<BTreeMap<String, Entry>>,
@@ -36,7 +37,7 @@ pub struct DockerConfig {
     creds_store: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
 struct Entry {
     auth: Option<String>,
     username: Option<String>,
@@ -45,17 +46,23 @@ struct Entry {
     registrytoken: Option<String>,
 }
 
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// systemd gives a system service no HOME.
+fn home() -> PathBuf {
+    variable("HOME").unwrap_or_else(|| "/root".into())
+}
+
 /// Where Docker would look, unless another file is configured.
 pub fn file(configured: Option<&Path>) -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    // systemd gives a system service no HOME.
-    let home = || variable("HOME").unwrap_or_else(|| "/root".into()).join(".docker");
-    configured
-        .map_or_else(|| variable("DOCKER_CONFIG").unwrap_or_else(home).join("config.json"), Path::to_owned)
+    let dockers = || variable("DOCKER_CONFIG").unwrap_or_else(|| home().join(".docker")).join("config.json");
+    configured.map_or_else(dockers, Path::to_owned)
 }
 
 /// Reads the file anew, so that a login takes effect with no restart.
-pub fn find(host: &str, configured: Option<&Path>) -> Result<Option<Login>> {
+pub fn find(place: &Place, configured: Option<&Path>) -> Result<Option<Login>> {
     let path = file(configured);
     if configured.is_none() && !path.exists() {
         return Ok(None);
@@ -63,20 +70,27 @@ pub fn find(host: &str, configured: Option<&Path>) -> Result<Option<Login>> {
     let mut bytes = Vec::new();
     open_regular(&path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
     let found = DockerConfig::parse(&bytes).and_then(|config| {
-        let by_helper = config.helper(host).map(|helper| ask(helper, host)).transpose()?.flatten();
-        by_helper.map_or_else(|| config.stored(host), |login| Ok(Some(login)))
+        let by_helper = config.helper(place).map(|helper| ask(helper, &place.host)).transpose()?.flatten();
+        by_helper.map_or_else(|| config.stored(place), |login| Ok(Some(login)))
     });
     found.with_context(|| path.display().to_string())
 }
 
-/// The value for `host` in a table whose keys may be URLs.
-fn entry<'a, T>(table: &'a Option<BTreeMap<String, T>>, host: &str) -> Option<&'a T> {
-    let (table, wanted) = (table.as_ref()?, canonical_registry(host));
-    let is_it = |key: &str| {
-        let bare = key.split_once("://").map_or(key, |(_, rest)| rest);
-        canonical_registry(bare.split('/').next().unwrap_or(bare)) == wanted
+/// The value for `place` in a table whose keys are hosts, URLs of hosts, or hosts with the start of a
+/// repository's path. The longest path wins, and then the plainest spelling.
+fn entry<'a, T>(table: &'a Option<BTreeMap<String, T>>, place: &Place) -> Option<&'a T> {
+    let wanted = canonical_registry(&place.host);
+    let rank = |key: &str| {
+        let url = key.split_once("://").map(|(_, rest)| rest);
+        let bare = url.unwrap_or(key).trim_end_matches('/');
+        let (host, path) = bare.split_once('/').unwrap_or((bare, ""));
+        // These end in the version of an API, and not in a namespace.
+        let path = if url.is_some() || ["v1", "v2"].contains(&path) { "" } else { path };
+        let covers = Path::new(&place.repository).starts_with(path);
+        (covers && canonical_registry(host) == wanted).then_some((path.len(), key == place.host))
     };
-    table.get(host).or_else(|| table.iter().find(|(key, _)| is_it(key)).map(|(_, value)| value))
+    let ranked = table.as_ref()?.iter().rev().filter_map(|(key, value)| Some((rank(key)?, value)));
+    ranked.max_by_key(|(rank, _)| *rank).map(|(_, value)| value)
 }
 
 impl DockerConfig {
@@ -93,16 +107,16 @@ impl DockerConfig {
         }
     }
 
-    fn helper(&self, host: &str) -> Option<&str> {
-        entry(&self.cred_helpers, host)
+    fn helper(&self, place: &Place) -> Option<&str> {
+        entry(&self.cred_helpers, place)
             .or(self.creds_store.as_ref())
             .map(String::as_str)
             .filter(|name| !name.is_empty())
     }
 
     /// What the document itself holds. No helper that it names is run.
-    pub(super) fn stored(&self, host: &str) -> Result<Option<Login>> {
-        let Some(entry) = entry(&self.auths, host) else { return Ok(None) };
+    pub(super) fn stored(&self, place: &Place) -> Result<Option<Login>> {
+        let (Some(entry), host) = (entry(&self.auths, place), &place.host) else { return Ok(None) };
         let given = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
         let decode = |auth: String| {
             let pair = String::from_utf8(STANDARD_PAD_INDIFFERENT.decode(auth.trim()).ok()?).ok()?;
@@ -134,7 +148,8 @@ fn ask(helper: &str, host: &str) -> Result<Option<Login>> {
     let name = format!("docker-credential-{helper}");
     let program = tool::find(name.as_ref()).with_context(|| format!("{} is not installed", quoted(&name)))?;
     let server = if host == super::DOCKER_HUB { HUB_KEY } else { host };
-    let (status, output) = tool::capture(Command::new(program).arg("get"), server, tool::QUICK)?;
+    let (status, output) =
+        tool::capture(Command::new(program).arg("get").env("HOME", home()), server, tool::QUICK)?;
     if !status.success() {
         ensure!(output.contains("credentials not found"), "{name} failed ({status})");
         return Ok(None);
@@ -154,8 +169,29 @@ fn ask(helper: &str, host: &str) -> Result<Option<Login>> {
 mod tests {
     use super::*;
 
-    fn stored(json: &str, host: &str) -> Result<Option<Login>, String> {
-        DockerConfig::parse(json.as_bytes()).and_then(|config| config.stored(host)).map_err(|e| e.to_string())
+    fn stored(json: &str, name: &str) -> Result<Option<Login>, String> {
+        let (host, repository) = name.split_once('/').unwrap_or((name, "app"));
+        let place = Place { host: host.into(), repository: repository.into() };
+        DockerConfig::parse(json.as_bytes())
+            .and_then(|config| config.stored(&place))
+            .map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn the_login_with_the_longest_matching_path_is_taken() {
+        let keys = ["h.test", "h.test/a", "h.test/b/", "h.test/b/app", "only.test/a", "old.test/v2/"];
+        let entries = keys.map(|key| format!(r#""{key}": {{"registrytoken": "{key}"}}"#));
+        let json = format!(r#"{{"auths": {{{}}}}}"#, entries.join(","));
+        for (name, key) in [
+            ("h.test/b/tool", Some("h.test/b/")),
+            ("h.test/b/app", Some("h.test/b/app")),
+            ("h.test/b/apple", Some("h.test/b/")),
+            ("h.test/ab/app", Some("h.test")),
+            ("only.test/b/app", None),
+            ("old.test/app", Some("old.test/v2/")),
+        ] {
+            assert_eq!(stored(&json, name), Ok(key.map(|key| Login::Token(key.into()))), "{name}");
+        }
     }
 
     #[test]

@@ -3,34 +3,40 @@
 //! The requests are made here and not by oci-client, which reads manifests and tokens of any size
 //! into memory, hides why a token was refused, and cannot renew one in the middle of a pull.
 
+mod authorize;
 mod download;
+mod grants;
 mod login;
 mod session;
 mod trust;
 
-use std::io::Cursor;
+use std::{io::Cursor, time::Duration};
 
 use anyhow::{Context, Result, bail};
+pub use grants::Grants;
 pub use login::DockerConfig;
 use oci_spec::distribution::Reference;
+use reqwest::{Method, StatusCode, Url};
 use session::Session;
-pub use session::{Patience, Unreachable};
+pub use session::{Puller, Unreachable};
 
 use super::{
     digest::Digest,
     manifest::{MAX_DOCUMENT_BYTES, read_document},
     source::{Source, Stream},
 };
-use crate::config;
+use crate::config::{self, canonical_registry};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 pub const DOCKER_HUB: &str = "docker.io";
+/// A run whose image is cached waits no longer than this for each answer about its tag.
+const LOOK_UP_TIME: Duration = Duration::from_secs(5);
 
 /// Where a repository can be fetched.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Place {
     /// As users, Docker's config.json and certs.d write it.
     pub host: String,
@@ -40,6 +46,14 @@ pub struct Place {
 impl Place {
     pub fn origin(name: &Reference) -> Self {
         Self { host: name.registry().into(), repository: name.repository().into() }
+    }
+
+    /// `None` unless the URL is that of a manifest or a blob in a registry.
+    fn of_url(url: &Url) -> Option<Self> {
+        let (rest, _) = url.path().strip_prefix("/v2/")?.rsplit_once('/')?;
+        let repository = rest.strip_suffix("/manifests").or(rest.strip_suffix("/blobs"))?.into();
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Some(Self { host: canonical_registry(&format!("{}{port}", url.host_str()?)), repository })
     }
 
     /// In the order in which they are tried.
@@ -55,23 +69,49 @@ impl Place {
     }
 }
 
+fn tag_or_digest(name: &Reference) -> &str {
+    name.digest().or(name.tag()).unwrap_or("latest")
+}
+
 pub struct Registry<'a>(Session<'a>);
 
 impl<'a> Registry<'a> {
-    /// Returns the registry with the manifest or index that `name` refers to.
-    pub fn connect(
-        place: Place,
-        name: &Reference,
-        settings: &config::Images,
-        credentials: Option<&DockerConfig>,
-        patience: Patience<'a>,
-    ) -> Result<(Self, Vec<u8>)> {
+    pub fn new(place: Place, puller: Puller<'a>, has_fallback: bool) -> Result<Self> {
+        Session::new(place, puller, has_fallback).map(Self)
+    }
+
+    /// The digest of what `name` refers to, if a HEAD tells that. Docker Hub counts no pull for one.
+    pub fn look_up(&self, name: &Reference) -> Result<Option<String>> {
+        let (session, path) = (&self.0, format!("manifests/{}", tag_or_digest(name)));
+        let usual = session.silence.replace(session.silence.get().min(LOOK_UP_TIME));
+        let response = session.request(Method::HEAD, &path, MANIFEST_TYPES, 0);
+        session.silence.set(usual);
+        let response = response?;
+        if response.status() == StatusCode::NOT_IMPLEMENTED {
+            return Ok(None);
+        }
+        match session.judged(response) {
+            Ok(response) => {
+                let digest = response.headers().get("docker-content-digest");
+                Ok(digest.and_then(|digest| digest.to_str().ok()).map(String::from))
+            }
+            Err(error) if error.is::<Unreachable>() => Err(error),
+            // The answer to a GET has a body, which says why.
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// The manifest or index that `name` refers to.
+    pub fn top(&self, name: &Reference) -> Result<Vec<u8>> {
         let pinned = name.digest().map(Digest::parse).transpose()?;
-        let registry = Self(Session::new(place, settings, credentials, patience)?);
-        let top = registry.fetch_manifest(name.digest().or(name.tag()).unwrap_or("latest"))?;
-        let top = read_document(top, pinned.as_ref()).context("the manifest")?;
-        registry.0.persevere();
-        Ok((registry, top))
+        let top = read_document(self.fetch_manifest(tag_or_digest(name))?, pinned.as_ref());
+        self.0.persevere();
+        top.context("the manifest")
+    }
+
+    /// A blob's reader passes on only the text of a failure. This gives an outage its type back.
+    pub fn outage_behind(&self, error: anyhow::Error) -> anyhow::Error {
+        self.0.outage.take().filter(|_| !error.is::<Unreachable>()).map_or(error, Into::into)
     }
 
     fn fetch_manifest(&self, name: &str) -> Result<Stream<'static>> {

@@ -1,19 +1,16 @@
-//! HTTP with one repository: the scheme, authorization, time limits and retries.
+//! HTTP with one repository: the scheme, redirects, time limits and retries.
 
-use std::{
-    cell::{Cell, RefCell},
-    time::Duration,
-};
+use std::{cell::Cell, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, header};
-use serde::Deserialize;
+use anyhow::{Result, anyhow, bail};
+use reqwest::{Client, Method, Response, StatusCode, Url, header};
 use tokio::{runtime::Handle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     DOCKER_HUB, Place,
-    login::{self, DockerConfig, Login},
+    grants::{Applicant, Authorization, Challenge, Grants},
+    login::DockerConfig,
     trust,
 };
 use crate::{
@@ -28,10 +25,12 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// A registry that asks for a longer pause than this is not waited for.
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// Of a token or an error.
-const MAX_REPLY_BYTES: u64 = 256 << 10;
+pub const MAX_REPLY_BYTES: u64 = 256 << 10;
+/// For a front and the registry behind it, each with a token that has run out.
+const MAX_CHALLENGES: usize = 4;
 
 /// The registry gave no answer, as opposed to saying no.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("cannot reach the registry: {cause}")]
 pub struct Unreachable {
     cause: String,
@@ -52,61 +51,65 @@ impl From<reqwest::Error> for Unreachable {
     }
 }
 
+/// What one pull brings to each registry that it tries.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct Puller<'a> {
+    pub settings: &'a config::Images,
+    /// From the request, which come before the node's own.
+    pub credentials: Option<&'a DockerConfig>,
+    /// Those of earlier pulls.
+    pub grants: &'a Grants,
     pub deadline: Instant,
     pub cancelled: &'a CancellationToken,
-    /// There is somewhere else to turn, so a registry that fails its first request gets no second.
-    pub has_fallback: bool,
 }
 
-enum Authorization {
-    Basic(String, String),
-    Bearer(String),
+impl Puller<'_> {
+    pub(super) fn may_be_plain(&self, host: &str) -> bool {
+        proxy::is_loopback(host) || self.settings.insecure_registries.iter().any(|listed| listed == host)
+    }
 }
 
 pub struct Session<'a> {
-    client: Client,
+    pub(super) client: Client,
+    pub(super) puller: Puller<'a>,
+    /// Those that this session uses.
+    pub(super) grants: Grants,
     place: Place,
     authority: String,
-    settings: config::Images,
-    /// From the request, which comes before the node's own.
-    given: Option<Login>,
-    patience: Patience<'a>,
     attempts: Cell<u32>,
+    /// How long the registry may be silent.
+    pub(super) silence: Cell<Duration>,
     is_plain: Cell<bool>,
     /// Until the registry has answered by either scheme.
     may_turn_plain: Cell<bool>,
-    authorization: RefCell<Option<Authorization>>,
+    /// Why the last attempts were given up, if that was for an outage.
+    pub(super) outage: Cell<Option<Unreachable>>,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(
-        place: Place,
-        settings: &config::Images,
-        credentials: Option<&DockerConfig>,
-        patience: Patience<'a>,
-    ) -> Result<Self> {
-        let authority =
-            if place.host == DOCKER_HUB { "registry-1.docker.io" } else { &place.host }.to_owned();
-        let is_loopback = proxy::is_loopback(&authority);
+    /// With `has_fallback` there is somewhere else to turn, so a registry that fails its first
+    /// request gets no second.
+    pub fn new(place: Place, puller: Puller<'a>, has_fallback: bool) -> Result<Self> {
+        let (settings, is_hub) = (puller.settings, place.host == DOCKER_HUB);
+        let authority = if is_hub { "registry-1.docker.io" } else { &place.host }.to_owned();
         let client = Client::builder()
             .user_agent(concat!("holdfast/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIME.min(settings.idle_timeout));
-        let client = if is_loopback { client.no_proxy() } else { client };
+        let client = if proxy::is_loopback(&authority) { client.no_proxy() } else { client };
         let client = trust::apply(client, &place.host, settings)?
             .build()
             .map_err(|error| anyhow!("cannot set up TLS: {}", anyhow!(error).root_cause()))?;
+        puller.credentials.map(|given| given.stored(&place)).transpose()?;
         Ok(Self {
             client,
+            puller,
+            grants: Grants::default(),
             authority,
-            settings: settings.clone(),
-            given: credentials.map(|given| given.stored(&place.host)).transpose()?.flatten(),
-            attempts: Cell::new(if patience.has_fallback { 1 } else { ATTEMPTS }),
-            patience,
+            attempts: Cell::new(if has_fallback { 1 } else { ATTEMPTS }),
+            silence: Cell::new(settings.idle_timeout),
             is_plain: Cell::new(false),
-            may_turn_plain: Cell::new(is_loopback || settings.insecure_registries.contains(&place.host)),
-            authorization: RefCell::default(),
+            may_turn_plain: Cell::new(puller.may_be_plain(&place.host)),
+            outage: Cell::default(),
             place,
         })
     }
@@ -117,7 +120,7 @@ impl<'a> Session<'a> {
     }
 
     fn within_the_pull<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        let Patience { deadline, cancelled, .. } = self.patience;
+        let Puller { deadline, cancelled, settings, .. } = self.puller;
         // A time-out looks at the clock only when the work has to wait.
         let ended = (Instant::now() < deadline).then(|| {
             Handle::current().block_on(cancelled.run_until_cancelled(tokio::time::timeout_at(deadline, work)))
@@ -127,13 +130,13 @@ impl<'a> Session<'a> {
             Some(None) => bail!("the import was called off"),
             _ => bail!(
                 "the pull took more than {}, the limit images.pull_timeout",
-                humantime::format_duration(self.settings.pull_timeout)
+                humantime::format_duration(settings.pull_timeout)
             ),
         }
     }
 
     pub fn wait<T>(&self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
-        let limit = self.settings.idle_timeout;
+        let limit = self.silence.get();
         let silent = || Unreachable {
             cause: format!("no answer within {}", humantime::format_duration(limit)),
             pause: Some(Duration::ZERO),
@@ -142,7 +145,11 @@ impl<'a> Session<'a> {
         Ok(answered.map_err(Unreachable::from)?)
     }
 
-    pub fn retrying<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn retrying<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        self.repeat(attempt).inspect_err(|error| self.outage.set(error.downcast_ref().cloned()))
+    }
+
+    fn repeat<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for made in 1..self.attempts.get() {
             let error = match attempt() {
                 Ok(value) => return Ok(value),
@@ -171,15 +178,23 @@ impl<'a> Session<'a> {
 
     /// One attempt, for a path below the repository's, from byte `offset` on.
     pub fn get(&self, path: &str, accept: &str, offset: u64) -> Result<Response> {
-        let send = || {
-            let scheme = if self.is_plain.get() { "http" } else { "https" };
-            let url = format!("{scheme}://{}/v2/{}/{path}", self.authority, self.place.repository);
-            let mut request = self.client.get(url).header(header::ACCEPT, accept);
+        self.judged(self.request(Method::GET, path, accept, offset)?)
+    }
+
+    pub fn judged(&self, response: Response) -> Result<Response> {
+        let grant = self.grant_for(response.url());
+        self.accepted(response, grant.as_ref().map(|grant| &grant.applicant))
+    }
+
+    /// Answers challenges, and returns the last response whatever its status.
+    pub fn request(&self, method: Method, path: &str, accept: &str, offset: u64) -> Result<Response> {
+        let send = |url: &Url| {
+            let mut request = self.client.request(method.clone(), url.clone()).header(header::ACCEPT, accept);
             if offset > 0 {
                 request = request.header(header::RANGE, format!("bytes={offset}-"));
             }
             // reqwest drops it on a redirect to another host, such as a blob's store.
-            let request = match &*self.authorization.borrow() {
+            let request = match self.grant_for(url).as_ref().map(|grant| &grant.authorization) {
                 Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
                 Some(Authorization::Bearer(token)) => request.bearer_auth(token),
                 None => request,
@@ -189,118 +204,57 @@ impl<'a> Session<'a> {
         let no_tls = |error: &anyhow::Error| {
             error.downcast_ref().is_some_and(|failure: &Unreachable| failure.pause.is_some())
         };
-        let mut response = match send() {
+        let mut response = match send(&self.url(path)?) {
             Err(error) if self.may_turn_plain.get() && no_tls(&error) => {
                 self.is_plain.set(true);
-                send().inspect_err(|_| self.is_plain.set(false))?
+                send(&self.url(path)?).inspect_err(|_| self.is_plain.set(false))?
             }
             sent => sent?,
         };
         self.may_turn_plain.set(false);
 
-        let mut login = None;
-        if response.status() == StatusCode::UNAUTHORIZED && self.is_from_the_registry(&response) {
-            login = match &self.given {
-                Some(given) => Some(given.clone()),
-                None => login::find(&self.place.host, self.settings.auth_file.as_deref())?,
-            };
-            self.authorization.replace(Some(self.answer_challenge(&response, login.as_ref())?));
-            response = send()?;
+        let (mut sent_to, mut answered) = (self.url(path)?.origin(), Vec::new());
+        for _ in 0..MAX_CHALLENGES {
+            let url = response.url().clone();
+            let is_new = response.status() == StatusCode::UNAUTHORIZED && !answered.contains(&url.origin());
+            let Some(place) = self.place_at(&url).filter(|_| is_new) else { break };
+            // After a redirect, what we hold for this host has not been tried yet.
+            if url.origin() == sent_to || self.grant_for(&url).is_none() {
+                self.answer(&url, &place, Challenge::of(&response), self.applicant(&url, &place)?)?;
+                answered.push(url.origin());
+            }
+            (response, sent_to) = (send(&url)?, url.origin());
         }
-        self.accepted(response, login.as_ref())
+        Ok(response)
     }
 
-    /// Whoever it has redirected us to is given no credentials.
-    fn is_from_the_registry(&self, response: &Response) -> bool {
+    fn url(&self, path: &str) -> Result<Url> {
         let scheme = if self.is_plain.get() { "http" } else { "https" };
-        Url::parse(&format!("{scheme}://{}", self.authority))
-            .is_ok_and(|own| own.origin() == response.url().origin())
+        Ok(Url::parse(&format!("{scheme}://{}/v2/{}/{path}", self.authority, self.place.repository))?)
     }
 
-    fn answer_challenge(&self, response: &Response, login: Option<&Login>) -> Result<Authorization> {
-        let headers = response.headers().get_all(header::WWW_AUTHENTICATE);
-        let mut challenges = headers
-            .iter()
-            .filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok())
-            .flatten();
-        let bearer = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-        let challenge = match (bearer, login) {
-            (_, Some(Login::Token(token))) => return Ok(Authorization::Bearer(token.clone())),
-            (None, Some(Login::Password(user, password))) => {
-                return Ok(Authorization::Basic(user.clone(), password.clone()));
-            }
-            (None, _) => return Err(self.denied(login)),
-            (Some(challenge), _) => challenge,
-        };
-        let parameter = |name: &str| {
-            let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-            found.map(|(_, value)| value.to_unescaped())
-        };
-        let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
-        let realm = realm.context("the registry names no token service")?;
-        ensure!(
-            realm.scheme() == "https" || self.is_plain.get(),
-            "the registry's token service does not use HTTPS"
-        );
-        let mut fields = vec![("scope", format!("repository:{}:pull", self.place.repository))];
-        fields.extend(parameter("service").map(|service| ("service", service)));
-        let request = match login {
-            Some(Login::Refresh(token)) => {
-                let grant =
-                    [("grant_type", "refresh_token"), ("client_id", "holdfast"), ("refresh_token", token)];
-                fields.extend(grant.map(|(name, value)| (name, value.to_owned())));
-                self.client.post(realm).form(&fields)
-            }
-            Some(Login::Password(user, password)) => {
-                self.client.get(realm).query(&fields).basic_auth(user, Some(password))
-            }
-            _ => self.client.get(realm).query(&fields),
-        };
-        self.fetch_token(request, login).context("its token service").map(Authorization::Bearer)
+    /// The repository that `url` is in: our own, or one that it has redirected us to.
+    pub(super) fn place_at(&self, url: &Url) -> Option<Place> {
+        let is_own = self.url("").is_ok_and(|own| own.origin() == url.origin());
+        if is_own { Some(self.place.clone()) } else { Place::of_url(url) }
     }
 
-    fn fetch_token(&self, request: RequestBuilder, login: Option<&Login>) -> Result<String> {
-        #[derive(Deserialize)]
-        struct Grant {
-            token: Option<String>,
-            access_token: Option<String>,
-        }
-
-        let body = self.body(self.accepted(self.wait(request.send())?, login)?, MAX_REPLY_BYTES)?;
-        let grant = serde_json::from_slice::<Grant>(&body).ok();
-        grant.and_then(|grant| grant.token.or(grant.access_token)).context("it gave no token")
-    }
-
-    fn denied(&self, login: Option<&Login>) -> anyhow::Error {
-        let (host, file) = (&self.place.host, login::file(self.settings.auth_file.as_deref()));
-        match login {
-            Some(_) if self.given.is_some() => {
-                anyhow!(
-                    "the registry has no such image, or does not take the request's credentials for {host}"
-                )
-            }
-            Some(_) => anyhow!(
-                "the registry has no such image, or does not take the credentials for {host} in {}",
-                file.display()
-            ),
-            None => anyhow!(
-                "the registry has no such public image, and {} has no credentials for {host}; add them with `docker login` or `skopeo login --authfile`",
-                file.display()
-            ),
-        }
-    }
-
-    fn accepted(&self, response: Response, login: Option<&Login>) -> Result<Response> {
+    pub(super) fn accepted(&self, response: Response, applicant: Option<&Applicant>) -> Result<Response> {
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
-        if status == StatusCode::UNAUTHORIZED {
-            return Err(self.denied(login));
-        }
         let seconds = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
         let pause = Duration::from_secs(seconds.and_then(|seconds| seconds.parse().ok()).unwrap_or(0));
         let complaint = complaint(&self.body(response, MAX_REPLY_BYTES).unwrap_or_default());
+        // Amazon's registry answers an expired login with 403.
+        let is_denial = |applicant: &&Applicant| {
+            status == StatusCode::UNAUTHORIZED
+                || (status == StatusCode::FORBIDDEN && applicant.login.is_some())
+        };
+        if let Some(applicant) = applicant.filter(is_denial) {
+            return Err(self.denied(applicant, complaint));
+        }
         if status.is_server_error()
             || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status)
         {
