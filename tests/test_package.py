@@ -25,8 +25,8 @@ find /sys/fs/cgroup -name 'holdfast-??????' -o -regex '.*/sandboxes/[0-9a-f]*'
 grep holdfast /proc/mounts || :
 losetup
 nft list tables
-pgrep -a 'runsc|holdfast|exe' || :
-ip -o link | grep ' hf' || :
+pgrep -a 'holdfast|exe' || pgrep -af '^runsc' || :
+ip -o link | grep -E ' (veth)?hf' || :
 """
 
 
@@ -113,9 +113,11 @@ def test_a_stepped_clock(vm):
     assert_alive_and_limited(vm)
 
 
-def test_upgrade(vm):
+def test_upgrade_and_needrestart(vm):
     agent, holder = pid_of(vm, "holdfast"), pid_of(vm, "holdfast-cgroup")
     output(vm, "dpkg -i /share/2.deb")
+    restarted, deferred = output(vm, "needrestart -l -r a 2>&1").split("Service restarts being deferred:")
+    assert "holdfast-cgroup.service" in deferred and "holdfast-" not in restarted
     assert pid_of(vm, "holdfast") not in (0, agent) and pid_of(vm, "holdfast-cgroup") == holder
     assert_alive_and_limited(vm)
     [mend] = [
@@ -131,10 +133,10 @@ def test_upgrade(vm):
     ]
 
 
-def test_a_power_cut(vm):
+def test_a_power_cut_and_a_boot_with_no_erofs(vm):
     sandbox = start_sandbox(vm)
     assert_traffic_flows(vm)
-    output(vm, "sync")
+    output(vm, "mkdir -p /etc/modprobe.d; echo 'blacklist erofs' >/etc/modprobe.d/erofs.conf; sync")
     vm.reset()
     output(vm, f"{OUTSIDE}\nsystemctl start multi-user.target; holdfast status; holdfast check")
     [lost] = [one for one in document(vm, "ps --all") if one["id"] == sandbox]
@@ -150,6 +152,16 @@ def test_a_power_cut(vm):
         "record.json",
     ]
     assert document(vm, "status")["capacity"]["committed"]["memoryBytes"] == 0
+    status = document(vm, "status")
+    erofs = capabilities(status)["ROOTFS_LOWER_EROFS"]
+    assert status["healthy"] and (erofs["state"], erofs["seen"]) == (
+        "UNAVAILABLE",
+        "the kernel has no erofs filesystem",
+    )
+    assert "apt-get install linux-modules-extra-" in erofs["mend"]
+    assert (
+        output(vm, f"busybox wget -qO- 127.0.0.1:9477/health; holdfast run {BUSYBOX} echo ran") == "ok\nran\n"
+    )
 
 
 def test_purge(vm):

@@ -16,6 +16,8 @@ from vm import REPO, Vm
 MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
 DEBIAN = "oci:/share/debian"
+# By their arguments, since the kernel's names for them differ between builds.
+GVISOR = "pgrep -f '^runsc'"
 TOUCH = "print(len(b'x' * ({} << 20)) >> 20)"
 
 
@@ -160,7 +162,7 @@ class TestWithCgroupV2:
         output(node, f"holdfast logs -f {sandbox}")
         latest = json.loads(output(node, "holdfast ps --all --json"))[0]
         assert latest["diagnostic"] == "CAPABILITY_ENFORCEMENT_LOST" and words in latest["message"]
-        assert ended - began < 5 and node.run("pgrep runsc").returncode == 1
+        assert ended - began < 5 and node.run(GVISOR).returncode == 1
 
     @pytest.mark.parametrize(
         ("sabotage", "words"),
@@ -199,7 +201,7 @@ class TestWithCgroupV2:
             assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
             assert (done.stdout.strip() == waiting) == is_intact
         output(node, f"systemctl unset-environment {pool}; systemctl restart holdfast")
-        assert node.run("pgrep runsc").returncode == 1
+        assert node.run(GVISOR).returncode == 1
 
     def test_xfs_with_no_file_types_is_named_and_with_them_works(self, node):
         """Field case 27. The state on overlayfs is in test_self_tests.py."""
@@ -228,7 +230,7 @@ class TestWithCgroupV2:
             find /sys/fs/cgroup -name 'holdfast-??????'
             losetup
             nft list tables
-            pgrep -a runsc || :
+            pgrep -af '^runsc' || :
             ip -o link | grep -v ' lo:' || :
         """
         assert output(node, leftovers) == ""
@@ -238,15 +240,23 @@ def test_a_kernel_without_the_memory_controller_ipv6_or_a_netfilter_module_and_a
     busybox_layer,
 ):
     with Vm(BINARY, cpu="max,-svm", kernel_arguments=["cgroup_disable=memory", "ipv6.disable=1"]) as vm:
-        output(
-            vm, "mkdir -p /run/modprobe.d; echo 'install nft_redir /bin/false' >/run/modprobe.d/missing.conf"
-        )
+        # The gateway's own rules use the first, and only a sandbox's the second, which Flatcar lacks.
+        modules = ["nft_redir", "nft_connlimit"]
+        for module in modules:
+            output(
+                vm,
+                f"mkdir -p /run/modprobe.d; echo 'install {module} /bin/false' >/run/modprobe.d/{module}.conf",
+            )
         start_service(vm, busybox_layer)
-        strict = found_by(vm, "holdfast status --json")[STRICT]
-        assert strict["state"] == "UNAVAILABLE" and "does not offer nft_redir" in strict["seen"]
-        assert "modprobe nft_redir" in strict["mend"]
-        assert vm.run(f"holdfast run --allow-domain api.test {BUSYBOX} true").returncode == 125
-        output(vm, "rm /run/modprobe.d/missing.conf")
+        for module in modules:
+            output(
+                vm, f"timeout 90 sh -c 'until holdfast status | grep -q \"offer {module}\"; do sleep 3; done'"
+            )
+            strict = found_by(vm, "holdfast status --json")[STRICT]
+            assert strict["state"] == "UNAVAILABLE" and f"does not offer {module}" in strict["seen"]
+            assert f"modprobe {module}" in strict["mend"]
+            assert vm.run(f"holdfast run --allow-domain api.test {BUSYBOX} true").returncode == 125
+            output(vm, f"rm /run/modprobe.d/{module}.conf")
         wait_for(lambda: found_by(vm, "sleep 5; holdfast status --json")[STRICT]["state"] == "AVAILABLE", 180)
         found = found_by(vm, "holdfast status --json")
         assert (

@@ -4,7 +4,7 @@ use std::{
     ffi::OsStr,
     fs::File,
     io::{Read, Seek, Write},
-    os::unix::process::CommandExt,
+    os::unix::process::{CommandExt, ExitStatusExt},
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::LazyLock,
@@ -83,11 +83,25 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<(E
     Ok((status, String::from_utf8_lossy(&bytes).into_owned()))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{} failed ({status}): {output}", program.display())]
+pub struct Failed {
+    program: PathBuf,
+    status: ExitStatus,
+    output: String,
+}
+
+impl Failed {
+    pub fn is_a_crash(&self) -> bool {
+        [Signal::SEGV, Signal::ABORT].iter().any(|signal| self.status.signal() == Some(signal.as_raw()))
+    }
+}
+
 /// Like [`capture`], with a failure of the program as an error.
 pub fn run(command: &mut Command, input: &str, limit: Duration) -> Result<String> {
     let (status, output) = capture(command, input, limit)?;
     if !status.success() {
-        bail!("{} failed ({status}): {}", Path::new(command.get_program()).display(), one_line(&output));
+        bail!(Failed { program: command.get_program().into(), status, output: one_line(&output) });
     }
     Ok(output)
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use super::{
-    Network, State, forwarding, nft,
+    GATEWAY_PIN, Network, State, forwarding,
     rules::{self, Guard},
     survey::Survey,
 };
@@ -19,7 +19,7 @@ impl Network {
     /// Cheap when nothing has changed.
     pub fn follow_host(&self) -> Result<()> {
         let wiring = self.wiring()?;
-        if !mount::is_mounted(&self.dir.join("gateway")) {
+        if !mount::is_mounted(&self.dir.join(GATEWAY_PIN)) {
             let seen =
                 "the gateway's namespace is no longer mounted in state_dir, so it would end with the agent";
             return Err(Fault::new(seen, "the agent makes another. Find what unmounts state_dir").into());
@@ -40,7 +40,7 @@ impl Network {
         }
         let guard = self.guard(&survey)?;
         if guard != state.guard {
-            nft::apply(&rules::guard(&self.names, &guard))?;
+            self.load_host_rules(&guard)?;
             state.guard = guard;
         }
         if self.wants_ipv6(&survey) && !state.ipv6 {

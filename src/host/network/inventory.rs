@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use super::{BRIDGE, FAR_END, Network, Port, Wiring, nft, survey::Survey};
+use super::{BRIDGE, FAR_END, GATEWAY_PIN, Network, Port, TARGET_PIN, Wiring, nft, survey::Survey};
 use crate::host::{lock, mount};
 
 pub struct Inventory {
@@ -39,7 +39,7 @@ impl Network {
             ("rules", "the gateway's".into(), Some(!self.seal.is_broken()?)),
         ];
         self.list_shared_links(&wiring, &gateway, &mut shared)?;
-        for pin in ["gateway", "target"].map(|file| self.dir.join(file)) {
+        for pin in [GATEWAY_PIN, TARGET_PIN].map(|file| self.dir.join(file)) {
             shared.push(("mount", pin.display().to_string(), mount::is_mounted(&pin).then_some(true)));
         }
         let has_bridge = gateway.links.iter().any(|link| link.name == BRIDGE);
@@ -59,14 +59,15 @@ impl Network {
     ) -> Result<()> {
         let (host, transit) = (Survey::take(&wiring.host)?, wiring.block.transit());
         for (survey, name, place, address) in [
-            (&host, self.names.transit_link.as_str(), "", transit.0),
-            (&host, &self.names.target_link, "", wiring.block.target().0),
-            (gateway, FAR_END, " in the gateway", transit.1),
-            (gateway, BRIDGE, " in the gateway", wiring.router),
+            (&host, self.names.transit_link.as_str(), "", None),
+            (&host, &self.names.target_link, "", Some(wiring.block.target().0)),
+            (gateway, FAR_END, " in the gateway", Some(transit.1)),
+            (gateway, BRIDGE, " in the gateway", Some(wiring.router)),
         ] {
             let is_up = survey.links.iter().find(|link| link.name == name).map(|link| link.is_up);
-            let has_address = survey.addresses.contains(&(name.into(), address.addr().into()));
             shared.push(("link", format!("{name}{place}"), is_up));
+            let Some(address) = address else { continue };
+            let has_address = survey.addresses.contains(&(name.into(), address.addr().into()));
             shared.push(("address", format!("{address} on {name}{place}"), has_address.then_some(true)));
         }
         Ok(())

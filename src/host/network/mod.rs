@@ -20,6 +20,7 @@ mod ports;
 pub mod rules;
 mod seal;
 pub mod survey;
+mod transplant;
 mod wiring;
 
 use std::{
@@ -43,6 +44,11 @@ use super::{layout::Layout, lock, mount, tool};
 use crate::{capability::Fault, config, policy::Site};
 
 pub const FOREIGN_CHANGE: &str = "the gateway's rules were changed by something other than the agent";
+/// The files in the state directory that the namespaces are mounted on.
+const GATEWAY_PIN: &str = "gateway";
+const TARGET_PIN: &str = "test-target";
+/// Goes with [`Names::former_target_link`].
+const FORMER_TARGET_PIN: &str = "target";
 const BRIDGE: &str = "br0";
 /// The name of a veth's end inside the gateway, the target or a sandbox.
 const FAR_END: &str = "eth0";
@@ -74,6 +80,7 @@ impl State {
 pub struct Network {
     dir: PathBuf,
     names: Names,
+    host_table: nft::HostTable,
     settings: config::Network,
     /// Also held across each change of the rules, so that a rebuild misses no port.
     state: Mutex<State>,
@@ -85,9 +92,11 @@ pub struct Network {
 impl Network {
     /// `ports` are those of the sandboxes that an earlier agent left running.
     pub fn new(layout: &Layout, settings: config::Network, ports: impl IntoIterator<Item = Port>) -> Self {
+        let names = Names::new(&layout.instance);
         let network = Self {
             dir: layout.network(),
-            names: Names::new(&layout.instance),
+            host_table: nft::HostTable::new(names.table.clone()),
+            names,
             settings,
             state: Mutex::default(),
             seal: Seal::default(),
@@ -179,6 +188,11 @@ impl Network {
         self.seal.commit(&wiring.gateway, false, || nft::apply(script))
     }
 
+    fn load_host_rules(&self, guard: &Guard) -> Result<()> {
+        let script = rules::host(&self.names, self.settings.egressd_uid) + &rules::guard(&self.names, guard);
+        self.host_table.replace(&script).context("cannot load the host's rules")
+    }
+
     fn make_and_load(&self) -> Result<()> {
         // Before anything is made that only nft could make safe.
         tool::command("nft", "nftables")?;
@@ -192,10 +206,7 @@ impl Network {
         self.seal
             .commit(&wiring.gateway, true, || nft::load(&script))
             .context("cannot load the gateway's rules")?;
-        nft::load(
-            &(rules::host(&self.names, self.settings.egressd_uid) + &rules::guard(&self.names, &state.guard)),
-        )
-        .context("cannot load the host's rules")?;
+        self.load_host_rules(&state.guard)?;
         // An earlier agent's probes had no records to be cleaned up by.
         let mut left_over = wiring.in_gateway.pinned_neighbours(BRIDGE)?;
         left_over.retain(|address| !state.has_address(*address));
@@ -214,13 +225,15 @@ impl Network {
         let (ipv4, ipv6) = self.switches();
         ipv4.close().and(ipv6.close())?;
         let host = Netlink::here()?;
-        host.delete(&self.names.transit_link)?;
-        host.delete(&self.names.target_link)?;
-        if mount::is_mounted(&self.dir.join("gateway")) {
+        self.names.links().into_iter().try_for_each(|link| host.delete(link))?;
+        if mount::is_mounted(&self.dir.join(GATEWAY_PIN)) {
             // If nft cannot delete a table, it could not have made ours.
-            nft::apply(&rules::delete_table("inet", &self.names.table))
+            self.host_table
+                .replace(&rules::delete_table("inet", &self.names.table))
                 .unwrap_or_else(|error| tracing::debug!("{error:#}"));
         }
-        ["gateway", "target"].into_iter().try_for_each(|file| Netns::remove(&self.dir.join(file)))
+        [GATEWAY_PIN, TARGET_PIN, FORMER_TARGET_PIN]
+            .into_iter()
+            .try_for_each(|file| Netns::remove(&self.dir.join(file)))
     }
 }

@@ -23,7 +23,7 @@ use rtnetlink::{
     },
 };
 
-use super::Netns;
+use super::{Netns, plan::near_mac};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -121,13 +121,11 @@ impl Netlink {
 
     /// A pair of links, both down: `name` here, and `eth0` with `far_mac` in `far`.
     pub fn add_veth(&self, name: &str, far: &Netns, far_mac: [u8; 6], mtu: u32) -> Result<()> {
-        // udev replaces an address that the kernel chose, after the far end may have learnt it.
-        let mut near_mac = far_mac;
-        near_mac[1] += 1;
         let peer =
             LinkUnspec::new_with_name(super::FAR_END).setns_by_fd(far.fd()).address(far_mac.into()).mtu(mtu);
+        // udev replaces an address that the kernel chose, after the far end may have learnt it.
         let pair = LinkVeth::new(name, super::FAR_END)
-            .address(near_mac.into())
+            .address(near_mac(far_mac).into())
             .mtu(mtu)
             .set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
         change(format_args!("create the veth {name}"), self.0.link().add(pair.build()).execute())
@@ -188,6 +186,13 @@ impl Netlink {
         let request = self.0.address().add(self.index(name)?, address.addr(), address.prefix_len());
         change(format_args!("give {name} the address {address}"), request.execute())?;
         self.set_up(name)
+    }
+
+    pub fn remove_address(&self, name: &str, address: IpNet) -> Result<()> {
+        let mut entry = self.0.address().add(self.index(name)?, address.addr(), address.prefix_len());
+        let deleted =
+            finish(self.0.address().del(entry.message_mut().clone()).execute(), Errno::EADDRNOTAVAIL);
+        deleted.map(drop).with_context(|| format!("cannot take {address} off {name}"))
     }
 
     /// Says that `address` is on `link`.

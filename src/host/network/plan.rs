@@ -85,6 +85,12 @@ pub fn mac_for(address: Ipv4Addr) -> [u8; 6] {
     [0x02, 0x68, a, b, c, d]
 }
 
+/// That of the other end of the veth whose far end has `far_mac`.
+pub fn near_mac(mut far_mac: [u8; 6]) -> [u8; 6] {
+    far_mac[1] += 1;
+    far_mac
+}
+
 pub fn nth(net: Ipv4Net, n: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(net.network().to_bits() + n)
 }
@@ -106,7 +112,7 @@ impl Block {
         Ipv4Net::new_assert(nth(self.0, n), 30)
     }
 
-    /// The host's end and the gateway's.
+    /// The host's end and the gateway's. The host does not hold its address, which only stands for its MAC.
     pub fn transit(self) -> (Ipv4Net, Ipv4Net) {
         (self.end(1), self.end(2))
     }
@@ -117,13 +123,18 @@ impl Block {
     }
 }
 
+/// Of the link that sandboxes' traffic comes from. Operators' firewall rules name it by this.
 pub const LINK_PREFIX: &str = "hf";
+/// Of the one link that has addresses. Calico and the like pass over `veth…` when they look for the node's.
+const ADDRESSED_PREFIX: &str = "veth";
 
 /// What the agent has on the host itself.
 #[derive(Debug, Clone)]
 pub struct Names {
     pub transit_link: String,
     pub target_link: String,
+    /// What the first release called that, and may have left behind.
+    pub former_target_link: String,
     pub table: String,
 }
 
@@ -131,13 +142,19 @@ impl Names {
     pub fn new(instance: &str) -> Self {
         Self {
             transit_link: format!("{LINK_PREFIX}{instance}g"),
-            target_link: format!("{LINK_PREFIX}{instance}t"),
+            target_link: format!("{ADDRESSED_PREFIX}{LINK_PREFIX}{instance}t"),
+            former_target_link: format!("{LINK_PREFIX}{instance}t"),
             table: format!("holdfast_{instance}"),
         }
     }
 
+    pub fn links(&self) -> [&str; 3] {
+        [&self.transit_link, &self.target_link, &self.former_target_link]
+    }
+
     /// Whether a link belongs to any holdfast agent.
     pub fn is_an_agents(link: &str) -> bool {
+        let link = link.strip_prefix(ADDRESSED_PREFIX).unwrap_or(link);
         let instance = link.strip_prefix(LINK_PREFIX).and_then(|rest| rest.strip_suffix(['g', 't']));
         instance
             .is_some_and(|instance| instance.len() == 6 && instance.bytes().all(|b| b.is_ascii_hexdigit()))

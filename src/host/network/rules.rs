@@ -236,10 +236,13 @@ pub fn remove_port(port: &Port) -> String {
 
 /// The host's table. Losing it cuts the sandboxes' traffic and opens nothing to them: its checks
 /// repeat the gateway's, after any DNAT that Docker or kube-proxy has applied.
+///
+/// Its sets are declared by `typeof`. One that nft 1.1.2 or later declares by `type` crashes every
+/// older nft on the host, such as kube-proxy's.
 pub fn host(names: &Names, egressd_uid: u32) -> String {
-    let Names { transit_link: transit, target_link: target, table } = names;
+    let Names { transit_link: transit, target_link: target, table, .. } = names;
     let (fresh, protected) = (delete_table("inet", table), fill_ranges(table, "protected", &PROTECTED));
-    let sets = for_both("set protected_$ip { type $type; flags interval; }");
+    let sets = for_both("set protected_$ip { typeof $ip daddr; flags interval; }");
     let unless_protected = for_both("$ip daddr @protected_$ip goto refuse");
     // A route may be narrower than the uplink, as through a VPN, and ICMP often gets lost.
     let clamp = "tcp flags & syn == syn tcp option maxseg size set rt mtu";
@@ -247,9 +250,9 @@ pub fn host(names: &Names, egressd_uid: u32) -> String {
         r#"{fresh}
 table inet {table} {{
   {sets}
-  set opened_links {{ type iface_index; }}
-  set opened_families {{ type nf_proto; }}
-  set bridged {{ type iface_index . iface_index; }}
+  set opened_links {{ typeof iif; }}
+  set opened_families {{ typeof meta nfproto; }}
+  set bridged {{ typeof iif . oif; }}
   {REFUSE}
   chain input {{
     type filter hook input priority -10;

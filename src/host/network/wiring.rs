@@ -9,12 +9,12 @@ use anyhow::Result;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{
-    BRIDGE, FAR_END, Netns, Port,
+    BRIDGE, FAR_END, FORMER_TARGET_PIN, GATEWAY_PIN, Netns, Port, TARGET_PIN,
     netlink::Netlink,
     netns::set_if_present,
-    plan::{Block, Names, mac_for, nth, twin},
+    plan::{Block, Names, mac_for, near_mac, nth, twin},
     rules,
-    survey::{MAX_MTU, Survey},
+    survey::{self, MAX_MTU, Survey},
 };
 use crate::{capability::Fault, config, host::mount};
 
@@ -51,12 +51,17 @@ impl Wiring {
     pub(super) fn make(dir: &Path, names: &Names, settings: &config::Network) -> Result<Self> {
         let host = Netlink::here()?;
         let survey = Survey::take(&host)?;
-        let v4 = survey.addresses.iter().filter_map(|(link, address)| match address {
-            IpAddr::V4(address) => Some((link, *address)),
+        let v4 = |(_, address): &(String, IpAddr)| match address {
+            IpAddr::V4(address) => Some(*address),
             IpAddr::V6(_) => None,
-        });
-        let ours = v4.clone().find(|(link, _)| **link == names.transit_link).map(|(_, address)| address);
-        let taken: Vec<Ipv4Addr> = v4.map(|(_, address)| address).collect();
+        };
+        // The gateway's own address comes first, since its route leads into that block.
+        let in_gateway =
+            Netns::open(&dir.join(GATEWAY_PIN)).and_then(|gateway| gateway.enter(survey::addresses));
+        let in_gateway = in_gateway.unwrap_or_default();
+        let on_the_host = survey.addresses.iter().filter(|(link, _)| names.links().contains(&link.as_str()));
+        let ours = in_gateway.iter().filter(|(link, _)| link == FAR_END).chain(on_the_host).find_map(v4);
+        let taken: Vec<Ipv4Addr> = survey.addresses.iter().filter_map(v4).collect();
         let block = Block::choose(settings.internal_cidr, ours, &taken).ok_or_else(|| {
             let seen = format!("the host has addresses all over {}", settings.internal_cidr);
             Fault::new(seen, "set network.internal_cidr to a range that this machine does not use")
@@ -75,8 +80,9 @@ impl Wiring {
             }
             Ok(namespace)
         };
-        let target = join("target", &names.target_link, block.target())?;
-        let gateway = join("gateway", &names.transit_link, block.transit())?;
+        host.delete(&names.former_target_link).and_then(|()| Netns::remove(&dir.join(FORMER_TARGET_PIN)))?;
+        let target = join(TARGET_PIN, &names.target_link, block.target())?;
+        let gateway = join(GATEWAY_PIN, &names.transit_link, block.transit())?;
         let router = Ipv4Net::new_assert(nth(settings.sandbox_cidr, 1), settings.sandbox_cidr.prefix_len());
         let in_gateway = Netlink::inside(&gateway)?;
         in_gateway.add_bridge(BRIDGE, mac_for(router.addr()))?;
@@ -120,11 +126,19 @@ impl Wiring {
         let (of, (transit, target)) =
             (|net| in_family(ipv6, net), (self.block.transit(), self.block.target()));
         self.in_gateway.route_only_marked(BRIDGE, rules::PASS, ipv6)?;
-        self.host.configure(&names.transit_link, of(transit.0))?;
+        // The first release gave the host's end that address.
+        if survey::addresses()?.contains(&(names.transit_link.clone(), of(transit.0).addr())) {
+            self.host.remove_address(&names.transit_link, of(transit.0))?;
+        }
+        let far_mac = mac_for(transit.1.addr());
+        self.host.set_up(&names.transit_link)?;
+        self.host.add_link_route(&names.transit_link, of(transit.1).addr())?;
+        self.host.pin_neighbour(&names.transit_link, of(transit.1).addr(), far_mac)?;
         self.host.configure(&names.target_link, of(target.0))?;
         // The target gets no route to the gateway, so it can answer only if the host masquerades.
         Netlink::inside(&self.target)?.configure(FAR_END, of(target.1))?;
         self.in_gateway.configure(FAR_END, of(transit.1))?;
+        self.in_gateway.pin_neighbour(FAR_END, of(transit.0).addr(), near_mac(far_mac))?;
         self.in_gateway.configure(BRIDGE, of(self.router))?;
         self.in_gateway.add_default_route(of(transit.0).addr())
     }
