@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Uploads a repository, runs its tests with no network, and downloads the results.
 
+pip install axern-sdk==0.12.1
 AXERN_ENDPOINT=unix:/run/holdfast/agent.sock python3 test_a_repository.py python:3-slim ./project ./results
 """
 

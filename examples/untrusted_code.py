@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Runs code that you do not trust, with one domain allowed and nothing else.
 
+pip install axern-sdk==0.12.1
 AXERN_ENDPOINT=unix:/run/holdfast/agent.sock python3 untrusted_code.py python:3-slim example.com example.org
 """
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 
@@ -11,7 +12,7 @@ from support.cluster import LIFECYCLE, creation
 from support.contract import assert_valid_status
 from support.guest import BUSYBOX, GROUPS, call, output
 from support.system import sh, wait_for
-from vm import REPO, Vm
+from vm import ASSETS, REPO, Vm
 
 MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
@@ -269,10 +270,15 @@ def test_a_kernel_without_the_memory_controller_ipv6_or_a_netfilter_module_and_a
         assert output(vm, f"holdfast run --cpu 1 {BUSYBOX} echo ran") == "ran\n"
 
 
-def test_hybrid_cgroups_and_ipv6_on_the_guests_kernel(busybox_layer):
+def test_hybrid_cgroups_ipv6_and_a_newer_nfts_set_on_the_guests_kernel(busybox_layer):
     hybrid = ["systemd.unified_cgroup_hierarchy=0", "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"]
     with Vm(BINARY, kernel_arguments=hybrid) as vm:
         output(vm, "ip link add uplink up type dummy; ip address add 2001:db8::1/64 dev uplink")
+        # The guest's own nft, if it is Debian 12's, crashes on this set.
+        shutil.copytree(ASSETS / "nft/trixie/usr", vm.share / "usr", symlinks=True)
+        libraries = "/share/usr/lib/x86_64-linux-gnu"
+        nft = f"{libraries}/ld-linux-x86-64.so.2 --library-path {libraries} /share/usr/sbin/nft"
+        output(vm, f"{nft} 'table ip theirs {{ set addresses {{ type ipv4_addr; }}; }}'")
         start_service(vm, busybox_layer)
         found = found_by(vm, "holdfast status --json")
         assert (

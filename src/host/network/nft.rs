@@ -79,7 +79,7 @@ impl HostTable {
             match load(script) {
                 Err(error) if error.downcast_ref().is_some_and(tool::Failed::is_a_crash) => {
                     tracing::warn!(
-                        "{error:#}; it may be too old for another program's sets, and is kept away from them"
+                        "nft is kept away from other programs' sets, for which it seems too old: {error:#}"
                     );
                     self.has_crashed.store(true, Ordering::Relaxed);
                 }

@@ -18,7 +18,7 @@ use nix::{
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::netfilter;
-use crate::host::process::on_own_thread;
+use crate::{capability::Fault, host::process::on_own_thread};
 
 const NFTABLES: u8 = 10;
 const INET: u8 = 1;
@@ -55,7 +55,11 @@ pub fn replace_table(name: &str, load: impl FnOnce() -> Result<()> + Send) -> Re
         load().and_then(|()| read_ruleset(&netfilter::open()?))
     })?;
     let commands = [(NEW_TABLE, table()), (DELETE_TABLE, table())].into_iter().chain(content);
-    commit(&netfilter::open()?, commands.collect()).context("the kernel refuses the copy of the table")
+    commit(&netfilter::open()?, commands.collect()).map_err(|error| {
+        let seen =
+            format!("nft crashes on another program's sets, and a copy of its work is refused: {error:#}");
+        Fault::new(seen, "install nftables 1.1.2 or later").into()
+    })
 }
 
 fn read_ruleset(socket: &OwnedFd) -> Result<Vec<Command>> {
