@@ -7,10 +7,11 @@ import json
 import os
 import shutil
 import signal
+import tempfile
 
 import pytest
 
-from support.agent import capabilities, holdfast, runsc_wrapper
+from support.agent import IS_DEBIANS_RUNSC, RUNSC, capabilities, holdfast, runsc_wrapper
 from support.contract import assert_valid_status
 from support.system import processes_mentioning, sh, wait_for
 
@@ -100,6 +101,13 @@ def test_a_runsc_that_uses_the_hosts_network_loses_strict_egress(probe, tmp_path
         "UNAVAILABLE",
         "AVAILABLE",
     )
+
+
+@pytest.mark.skipif(IS_DEBIANS_RUNSC, reason="Debian's build is one program")
+def test_a_runsc_that_was_copied_without_its_sidecars_is_told_so(probe):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as alone:
+        os.chmod(alone, 0o755)
+        assert_withheld(probe(HOLDFAST_RUNSC=shutil.copy(RUNSC, alone)), STORAGE, f"{alone}/gvisor-bin/")
 
 
 def test_without_runsc_nothing_is_admitted(new_agent, busybox):

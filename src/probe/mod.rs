@@ -30,6 +30,8 @@ use crate::{
 const HEALTH_INTERVAL: Duration = RECOVERY_GAP;
 /// How soon a replaced runsc or an expired proof is noticed.
 const TICK: Duration = Duration::from_secs(1);
+/// For a failure whose cause brings no advice of its own. Any more would be a guess.
+const REMOVE_THE_CAUSE: &str = "remove that cause; the test is tried again by itself";
 
 /// What every provider works with.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Context, HEALTH_INTERVAL, Provider, egress::Test};
+use super::{Context, HEALTH_INTERVAL, Provider, REMOVE_THE_CAUSE, egress::Test};
 use crate::{
     capability::{Fault, Finding, Platform},
     guest::exercise::{self, Step},
@@ -19,7 +19,7 @@ use crate::{
     sandbox::Machine,
 };
 
-const MEND: &str = "the kernel needs veth, bridge and policy routing; see: sudo dmesg";
+const SEE_THE_KERNEL: &str = "the kernel needs veth, bridge and policy routing; see: sudo dmesg";
 
 #[derive(Default)]
 pub struct Health {
@@ -66,7 +66,7 @@ impl Provider for Health {
 }
 
 fn decide(result: Result<Finding>) -> Finding {
-    result.unwrap_or_else(|error| Finding::Disproven(Fault::from_error(&error, MEND)))
+    result.unwrap_or_else(|error| Finding::Disproven(Fault::from_error(&error, REMOVE_THE_CAUSE)))
 }
 
 fn rig_path(machine: &Machine, capability: Platform) -> PathBuf {
@@ -77,7 +77,8 @@ impl Health {
     fn prepare(&mut self, context: &Context) -> Result<()> {
         let machine = &context.sandboxes.machine;
         machine.network.check_seal()?;
-        if self.sound { machine.network.follow_host() } else { machine.network.build() }?;
+        let wired = if self.sound { machine.network.follow_host() } else { machine.network.build() };
+        wired.map_err(|error| Fault::from_error(&error, SEE_THE_KERNEL))?;
         if self.rigs.values().any(|(port, _)| port.ipv6 != machine.network.has_ipv6()) {
             self.clean_up(context);
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
 
-use super::Context;
+use super::{Context, REMOVE_THE_CAUSE};
 use crate::{
     capability::{Fault, Finding},
     guest::{
@@ -26,11 +26,7 @@ pub struct Trial {
 
 /// Fails with the finding to record if the steps never began.
 pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<Trial, Finding> {
-    // Advice is given only where the cause has some of its own.
-    let undecided = |error: anyhow::Error| {
-        let mend = "remove that cause; the test is tried again by itself";
-        Finding::Inconclusive(Fault::from_error(&error, mend))
-    };
+    let undecided = |error: anyhow::Error| Finding::Inconclusive(Fault::from_error(&error, REMOVE_THE_CAUSE));
     let manager = context.sandboxes.clone();
     let argv = [guest::PATH.into(), exercise::ARGUMENT.into()]
         .into_iter()

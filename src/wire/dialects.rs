@@ -60,20 +60,25 @@ pub fn read_request(
             DynamicMessage::decode(descriptor, bytes).ok().filter(|it| !has_image_for_template(it))?;
         Some((dialect, message))
     };
-    let readings: Vec<_> = candidates.iter().filter_map(read).collect();
-    let whole = || readings.iter().filter(|(_, message)| unknown_fields(message).is_empty());
-    let Some((_, message)) = whole().next() else {
-        // The dialect that knows the most of it is the best witness.
-        let fewest = readings.iter().map(|(_, message)| unknown_fields(message)).min_by_key(Vec::len);
-        let unknown = fewest.into_iter().flatten().next();
-        return Err(unknown.unwrap_or_else(|| Refusal::Malformed(own.name().into())));
-    };
+    let (mut sign, mut translated, mut leftovers) = (Vec::new(), None, Vec::new());
+    for (dialect, message) in candidates.iter().filter_map(read) {
+        let unknown = unknown_fields(&message);
+        if unknown.is_empty() {
+            sign.push(dialect);
+            translated.get_or_insert_with(|| whole(&message, own.parent_pool()));
+        }
+        leftovers.push(unknown);
+    }
+    // The dialect that knows the most of it is the best witness.
+    let unknown = leftovers.into_iter().min_by_key(Vec::len).into_iter().flatten().next();
+    let own = translated.ok_or_else(|| unknown.unwrap_or_else(|| Refusal::Malformed(own.name().into())))?;
+    Ok(Reading { sign: sign.into_iter().collect(), own })
+}
+
+fn whole(request: &DynamicMessage, pool: &DescriptorPool) -> Result<Vec<u8>, Refusal> {
     let mut lost = None;
-    let translated = translate(message, own.parent_pool(), &mut lost);
-    Ok(Reading {
-        sign: whole().map(|(dialect, _)| *dialect).collect(),
-        own: lost.map_or_else(|| Ok(translated.encode_to_vec()), |field| Err(Refusal::Unserved(field))),
-    })
+    let translated = translate(request, pool, &mut lost);
+    lost.map_or_else(|| Ok(translated.encode_to_vec()), |field| Err(Refusal::Unserved(field)))
 }
 
 /// Rewrites a reply of the type `own`. `dialects` has one for each environment or run in it, in order.
@@ -148,7 +153,9 @@ mod tests {
         bytes
     }
 
-    fn read(name: &str, bytes: &[u8]) -> Result<(Vec<Dialect>, Result<Vec<u8>, Refusal>), Refusal> {
+    type Own = Result<Vec<u8>, Refusal>;
+
+    fn read(name: &str, bytes: &[u8]) -> Result<(Vec<Dialect>, Own), Refusal> {
         let own = descriptors(A).get_message_by_name(name).unwrap();
         read_request(&own, bytes, Candidates::default()).map(|it| (it.sign.iter().collect(), it.own))
     }
