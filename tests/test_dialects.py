@@ -104,8 +104,19 @@ def test_a_client_that_cannot_read_its_reply_leaves_no_sandbox_and_status_says_w
     assert len(agent.ps("--all")) == 3
     wait_for(lambda: [one["id"] for one in agent.ps()] == [kept])
     [warning] = [one for one in agent.status()["warnings"] if "api.dialect" in one]
-    assert "reply: 2. axern-sdk 0.8 and 0.9 need" in warning
-    assert in_sdk(MIDDLE, endpoint, "named_session", IMAGE) == "ran\n"
+    assert warning.startswith("2 runs were cancelled") and "axern-sdk 0.8 and 0.9 need" in warning
+
+
+def test_a_client_that_names_its_version_needs_no_setting_on_either_listener(
+    tmp_path, outside, cluster_registry
+):
+    agent = agent_with_tls(tmp_path).start()
+    try:
+        for endpoint in (socket_of(agent), agent.context):
+            assert in_sdk(MIDDLE, endpoint, "named_session", IMAGE) == "ran\n"
+        assert agent.ps() == []
+    finally:
+        agent.close()
 
 
 def field(number, content):

@@ -39,7 +39,10 @@ def publish():
         files["/release/gvisor.tar.bz2.sha512"] = f"{digest}  gvisor.tar.bz2\n".encode()
         return digest
 
-    with web_server(SERVER, lambda request: reply(request, 200, files[request.path])):
+    def answer(request):
+        reply(request, 200 if request.path in files else 404, files.get(request.path, b""))
+
+    with web_server(SERVER, answer):
         yield put
 
 
@@ -92,6 +95,8 @@ def test_what_is_not_verified_is_not_installed_and_nothing_is_taken_in_its_place
         (None, {"RUNSC_SHA512": "1" * 128}, "does not have the expected SHA-512"),
         (None, {"RUNSC_SHA512": "1" * 128, "RUNSC_SOURCE": NOBODY}, "cannot download"),
         (None, {"RUNSC_SOURCE": "example.com/release"}, "must be a URL"),
+        (None, {"RUNSC_SOURCE": f"http://ada:s3cret@{SERVER}/relaese"}, "check RUNSC_SOURCE"),
+        (None, {"RUNSC_SOURCE": f"file://{tmp_path}/nothing"}, "check RUNSC_SOURCE"),
     ]:
         publish(good, digest)
         done = install(**variables)

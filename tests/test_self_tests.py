@@ -107,7 +107,9 @@ def test_a_runsc_that_uses_the_hosts_network_loses_strict_egress(probe, tmp_path
 def test_a_runsc_that_was_copied_without_its_sidecars_is_told_so(probe):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as alone:
         os.chmod(alone, 0o755)
-        assert_withheld(probe(HOLDFAST_RUNSC=shutil.copy(RUNSC, alone)), STORAGE, f"{alone}/gvisor-bin/")
+        found = probe(HOLDFAST_RUNSC=shutil.copy(RUNSC, alone))
+    assert_withheld(found, STORAGE, f"{alone}/gvisor-bin/")
+    assert "gvisor-bin/ of the same release beside runsc" in found[STORAGE]["mend"]
 
 
 def test_without_runsc_nothing_is_admitted(new_agent, busybox):

@@ -21,7 +21,8 @@ use crate::{host::lock, sandbox::Sandbox};
 const OF_A_SANDBOX: (&str, &str) = ("axern.sdk.resource", "sandbox");
 /// For a client that did read the reply, and is slow or has to connect again.
 const GRACE: Duration = Duration::from_secs(5);
-const MEND: &str = "axern-sdk 0.8 and 0.9 need api.dialect = \"B\", and later versions need \"C\" to use an environment that they did not make";
+const MEND: &str = "axern-sdk 0.8 and 0.9 need api.dialect = \"B\", and later versions need \"C\" to use an \
+    environment that they did not make; or have the client put axern-sdk/VERSION in its user agent";
 
 struct Entry {
     environment_id: String,
@@ -83,8 +84,7 @@ impl Unclaimed {
 
     pub fn warning(&self) -> Option<String> {
         let count = Some(self.cancelled.load(Ordering::Relaxed)).filter(|count| *count > 0)?;
-        Some(format!(
-            "runs cancelled because their client seemed unable to read the node's reply: {count}. {MEND}"
-        ))
+        let runs = if count == 1 { "1 run was".into() } else { format!("{count} runs were") };
+        Some(format!("{runs} cancelled because the client seemed unable to read the node's reply: {MEND}"))
     }
 }

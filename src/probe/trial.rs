@@ -12,11 +12,13 @@ use crate::{
         exercise::{self, Outcome, Step},
     },
     host::blocking,
-    sandbox::{CreateError, Diagnostic, Ending, Order, Request, Spec, output::Stream},
+    sandbox::{CreateError, Diagnostic, Ending, Order, Request, SIDECARS, Spec, output::Stream},
 };
 
 pub const CHECK_RUNSC: &str =
     "check that runsc works on this kernel (sudo runsc --network=none do true), and that it is no wrapper";
+const RESTORE_SIDECARS: &str = "put the gvisor-bin/ of the same release beside runsc, readable by all; \
+    holdfast's install-runsc script does that";
 
 pub struct Trial {
     /// One for each step that came to an end.
@@ -65,7 +67,11 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
 
     match ending.diagnostic {
         Some(Diagnostic::RuntimeStartError) => {
-            let mend = if ending.mend.is_empty() { CHECK_RUNSC } else { &ending.mend };
+            let mend = match ending.mend.as_str() {
+                "" if ending.message.contains(SIDECARS) => RESTORE_SIDECARS,
+                "" => CHECK_RUNSC,
+                known => known,
+            };
             Err(Finding::Disproven(Fault::new(
                 format!("the test's sandbox did not start: {}", ending.message),
                 mend,

@@ -43,6 +43,7 @@ pub use capacity::Budget;
 pub use machine::Machine;
 pub use manager::{LookupError, Manager};
 pub use record::{Diagnostic, Ending, Environment, Phase, Record};
+pub use runsc::SIDECARS;
 pub use spec::{Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Request, Spec, check_command};
 pub use supervise::Sandbox;
 pub use teardown::teardown;

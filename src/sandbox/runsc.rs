@@ -28,6 +28,9 @@ const INSPECTION_TIME: Duration = tool::QUICK.saturating_mul(3);
 /// The self-tests that follow one another share one failed inspection.
 const RETRY_GAP: Duration = Duration::from_secs(4);
 
+/// Releases since August 2026 keep the sentry itself, and other programs, in this directory beside runsc.
+pub const SIDECARS: &str = "gvisor-bin";
+
 /// Builds of runsc from before August 2024 take a file in /proc/sys/net as the mark of the host's
 /// network namespace, and newer kernels show that file in every namespace. The check keeps runsc
 /// from stripping the host's addresses; the agent has made it already, by the namespace's inode.
@@ -219,12 +222,9 @@ fn release_day(version: &str) -> Option<SystemTime> {
     })
 }
 
-/// Releases since August 2026 keep the sentry itself, and other programs, in a directory beside runsc.
 fn sidecars(runsc: &Path) -> Vec<PathBuf> {
-    let mut found = runsc
-        .canonicalize()
-        .map(|real| files::children(&real.with_file_name("gvisor-bin")))
-        .unwrap_or_default();
+    let mut found =
+        runsc.canonicalize().map(|real| files::children(&real.with_file_name(SIDECARS))).unwrap_or_default();
     found.retain(|file| file.is_file());
     found.sort();
     found

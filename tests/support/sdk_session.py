@@ -7,8 +7,10 @@ arguments. It prints the function's result as JSON.
 import asyncio
 import json
 import sys
+from pathlib import Path
 
 import axern_sdk
+import grpc
 from axern.control.environment.v1 import environment_pb2 as environments
 from axern.control.run.v1 import run_pb2 as runs
 from google.protobuf.json_format import MessageToDict
@@ -76,11 +78,15 @@ def list_all(endpoint, image=None):
 
 def named_session(endpoint, image):
     """On a channel whose user agent gives the SDK's version."""
-    import grpc
-
-    channel = grpc.insecure_channel(
-        endpoint, [("grpc.primary_user_agent", f"axern-sdk/{axern_sdk.__version__}")]
-    )
+    options = [("grpc.primary_user_agent", f"axern-sdk/{axern_sdk.__version__}")]
+    if endpoint.startswith("unix:"):
+        channel = grpc.insecure_channel(endpoint, options)
+    else:
+        context = Path(endpoint)
+        files = (context.with_name(name).read_bytes() for name in ("ca.pem", "client.key", "client.pem"))
+        endpoint = json.loads(context.read_text())["contexts"]["holdfast"]["endpoint"]
+        options.append(("grpc.ssl_target_name_override", "holdfast"))
+        channel = grpc.secure_channel(endpoint, grpc.ssl_channel_credentials(*files), options)
     with axern_sdk.Sandbox(client=axern_sdk.AxernClient(endpoint, channel=channel), image=image) as sandbox:
         return sandbox.exec(["echo", "ran"]).stdout.decode()
 
