@@ -62,7 +62,7 @@ def test_no_policy_opens_a_protected_range_the_node_or_a_neighbour(agent, debian
     neighbour = agent.detach(debian, "echo up; python3 -m http.server --bind :: 7000")
     agent.wait_for_output(neighbour, "up")
     wait_for(lambda: agent.sandbox(neighbour)["state"] == "ACTIVE")
-    inside = [f"nsenter --net={agent.state_dir}/network/{name}" for name in ("gateway", "target")]
+    inside = [f"nsenter --net={agent.state_dir}/network/{name}" for name in ("gateway", "test-target")]
     internal = "".join(sh(f"{enter} ip -j address") for enter in ["", *inside])
     own = [
         one["local"]

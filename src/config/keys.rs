@@ -1,6 +1,6 @@
 //! The table of keys, which serves the file, the variables and the suggestions alike.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use super::{Config, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, values as v};
 use crate::{
@@ -112,12 +112,20 @@ pub fn variables() -> impl Iterator<Item = String> {
 /// Warnings of variables that are nearly one of ours. An unknown one is no error, because Kubernetes
 /// sets some for every Service that is named holdfast.
 pub fn misspelt_variables() -> Vec<String> {
+    // Each status has them, and a pod's environment can be long.
+    static FOUND: LazyLock<Vec<String>> = LazyLock::new(find_misspelt_variables);
+    FOUND.clone()
+}
+
+fn find_misspelt_variables() -> Vec<String> {
+    const EDITS: usize = 2;
     let known: Vec<String> = variables().collect();
     let unknown = std::env::vars_os()
         .filter_map(|(name, _)| name.into_string().ok())
         .filter(|name| !known.contains(name));
     let near = |name: String| {
-        let meant = known.iter().find(|known| strsim::damerau_levenshtein(known, &name) <= 2)?;
+        let mut as_long = known.iter().filter(|known| known.len().abs_diff(name.chars().count()) <= EDITS);
+        let meant = as_long.find(|known| strsim::damerau_levenshtein(known, &name) <= EDITS)?;
         Some(format!("the variable {} is ignored; did you mean {meant}?", printable(&name)))
     };
     unknown.filter_map(near).collect()
