@@ -5,7 +5,7 @@ BINARY := $(TARGET)/release/holdfast
 QUICK := $(TARGET)/debug/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build quick-build deps run run-vm test-assets quick test test-all bench lint install deb image
+.PHONY: build quick-build deps run run-vm test-assets quick unit-test test test-all bench lint install deb image
 .NOTPARALLEL:
 
 build:
@@ -37,12 +37,14 @@ test-assets:
 quick: test-assets quick-build
 	@tests/run $(QUICK) $(T)
 
-# PYTEST_ARGS='-k egress' narrows the end-to-end tests.
-test: test-assets quick-build
+unit-test: quick-build
 	$(CARGO) test --locked --lib
-	@tests/run $(QUICK) $(PYTEST_ARGS)
 
-# The end-to-end tests once more on the optimised binary, with every SDK, and then on Debian's runsc.
+# PYTEST_ARGS='-k egress' narrows the end-to-end tests.
+test: test-assets unit-test
+	@TEST_SLOW=skip tests/run $(QUICK) $(PYTEST_ARGS)
+
+# The end-to-end tests once more on the optimised binary, with the slow ones and every SDK, and then on Debian's runsc.
 test-all: test build
 	@TEST_SDKS="$$(cat tests/sdks.txt)" tests/run $(BINARY)
 	@TEST_RUNSC=debian tests/run $(BINARY)

@@ -37,7 +37,9 @@ class Vm:
             raise FileNotFoundError("runsc is not installed; run `make deps`")
         self.share = Path(tempfile.mkdtemp(prefix="holdfast-vm."))
         self._names = (f"job{number}" for number in itertools.count())
-        shutil.copy(binary, self.share / "holdfast")
+        # A third of an unoptimised binary is symbols, and the guest is slow to copy and unpack them.
+        self.binary = self.share / "holdfast"
+        subprocess.run(["strip", "-o", self.binary, binary], check=True)
         shutil.copy(runsc, self.share / "runsc")
         sidecars = Path(runsc).resolve().with_name("gvisor-bin")
         if sidecars.is_dir():

@@ -17,6 +17,11 @@ from support.pki import Authority  # noqa: E402
 from support.system import HAS_CGROUP_V2, sh  # noqa: E402
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and os.environ.get("TEST_SLOW") == "skip":
+        pytest.skip(f"{item.name} is slow, so only `make test-all` runs it")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolation(tmp_path_factory):
     if any(link["addr_info"] for link in json.loads(sh("ip -j address"))):

@@ -48,7 +48,7 @@ def vm(busybox_layer, tmp_path_factory):
         for version, runsc in [("1", RUNSC), ("2", RUNSC), ("broken", home / "broken-runsc")]:
             helpers = f"CREDENTIAL_HELPERS={home}/docker-credential-cloud"
             image = sh(
-                f"VERSION={version} RUNSC={runsc} {helpers} {REPO}/scripts/build-image {BINARY} {home}"
+                f"VERSION={version} RUNSC={runsc} {helpers} {REPO}/scripts/build-image {guest.binary} {home}"
             ).strip()
             sh(f"umoci unpack --image {image.removeprefix('oci:')} {guest.share}/{version}")
         # dnsmasq has one of those libraries too.
@@ -205,7 +205,12 @@ def test_an_upgrade_keeps_a_running_sandbox_even_if_its_loader_is_killed(vm):
 @pytest.mark.parametrize(
     ("version", "variables", "words"),
     [
-        ("broken", {"HOLDFAST_LOADER_TIMEOUT": "90s"}, "is not a runsc that holdfast can drive"),
+        pytest.param(
+            "broken",
+            {"HOLDFAST_LOADER_TIMEOUT": "90s"},
+            "is not a runsc that holdfast can drive",
+            marks=pytest.mark.slow,
+        ),
         (
             "2",
             {"HOLDFAST_STATE_DIR": "/proc/nowhere"},
@@ -280,7 +285,7 @@ def test_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm):
     )
 
     user_data = yaml.safe_load((REPO / "deploy/cloud-init/user-data.yaml").read_text())
-    package = Path(sh(f"{REPO}/scripts/build-deb {BINARY} {vm.share}/www").strip())
+    package = Path(sh(f"{REPO}/scripts/build-deb {vm.binary} {vm.share}/www").strip())
     with tarfile.open(package.with_name("gvisor.tar.bz2"), "w") as archive:
         archive.add(Path(RUNSC).parent, ".")
     digest = sh(f"cd {package.parent}; sha512sum gvisor.tar.bz2 >gvisor.tar.bz2.sha512; sha256sum {package}")[

@@ -36,7 +36,7 @@ def vm(busybox_layer):
         images.oci_image(guest.share / "busybox", [busybox_layer])
         for version in ("1", "2"):
             sh(
-                f"mv $(VERSION={version} {REPO}/scripts/build-deb {BINARY} {guest.share}) {guest.share}/{version}.deb"
+                f"mv $(VERSION={version} {REPO}/scripts/build-deb {guest.binary} {guest.share}) {guest.share}/{version}.deb"
             )
         output(guest, f"rm /usr/local/bin/holdfast\n{OUTSIDE}")
         yield guest
@@ -80,6 +80,7 @@ def test_egressd_is_confined_in_its_own_unit_and_comes_back(vm):
     assert pid_of(vm, "holdfast-egressd") not in (0, before)
 
 
+@pytest.mark.slow
 def test_daemon_reload_and_restart(vm):
     """Field case 23."""
     others = [pid_of(vm, unit) for unit in ("holdfast-cgroup", "holdfast-egressd")]
@@ -92,7 +93,9 @@ def test_daemon_reload_and_restart(vm):
     assert [pid_of(vm, unit) for unit in ("holdfast-cgroup", "holdfast-egressd")] == others
 
 
-@pytest.mark.parametrize(("signal", "result"), [("KILL", "signal"), ("STOP", "watchdog")])
+@pytest.mark.parametrize(
+    ("signal", "result"), [("KILL", "signal"), pytest.param("STOP", "watchdog", marks=pytest.mark.slow)]
+)
 def test_an_agent_that_is_killed_or_hangs_is_replaced(vm, signal, result):
     pid = pid_of(vm, "holdfast")
     output(vm, f"kill -{signal} {pid}")

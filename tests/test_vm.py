@@ -56,6 +56,7 @@ class TestWithCgroupV2:
         assert found[NESTED]["seen"] == "a vCPU ran guest instructions"
         assert node.run("holdfast status").returncode == 0
 
+    @pytest.mark.slow
     def test_memory_within_the_limit_works_and_400_mib_under_128_is_killed(self, node):
         run = f"holdfast run --memory 128Mi {DEBIAN} --"
         assert output(node, f'{run} python3 -c "{TOUCH.format(40)}"') == "40\n"
@@ -73,6 +74,7 @@ class TestWithCgroupV2:
         done = node.run(f"{use} bs=400M")
         assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
 
+    @pytest.mark.slow
     def test_a_lease_is_neither_cut_nor_stretched_by_the_clock(self, node):
         def uptime():
             return float(output(node, "cat /proc/uptime").split()[0])
@@ -204,6 +206,7 @@ class TestWithCgroupV2:
         output(node, f"systemctl unset-environment {pool}; systemctl restart holdfast")
         assert node.run(GVISOR).returncode == 1
 
+    @pytest.mark.slow
     def test_xfs_with_no_file_types_is_named_and_with_them_works(self, node):
         """Field case 27. The state on overlayfs is in test_self_tests.py."""
         for name, options in [("old", "-m crc=0 -n ftype=0"), ("new", "")]:
@@ -216,6 +219,7 @@ class TestWithCgroupV2:
             assert storage["state"] == ("AVAILABLE" if name == "new" else "UNAVAILABLE"), storage
             assert name == "new" or ("(xfs)" in upper["seen"] and "ftype=1" in upper["mend"])
 
+    @pytest.mark.slow
     def test_the_demo_and_that_nothing_is_left(self, node):
         output(node, "systemctl stop holdfast")
         demo = node.start_demo()
