@@ -29,7 +29,9 @@ def untidy_runsc(tmp_path):
     sh(f"cd {tmp_path}; mount -t tmpfs tmpfs theirs/inner; touch theirs/file theirs/inner/file")
     body = f"""
         set -- "${{@/--gofer-network-namespace=new/--gofer-network-namespace=null}}"
-        {IN_A_BOOT} mkdir -p runsc/a/b other && mount --rbind {tmp_path}/theirs runsc/a/b && mount -t tmpfs tmpfs other
+        {IN_A_BOOT} mkdir -p runsc/a/b other/covered && for point in runsc/a/b other/covered; do
+            mount --rbind {tmp_path}/theirs $point
+        done && mount -t tmpfs tmpfs other
     """
     yield runsc_wrapper(tmp_path / "runsc", body)
     sh(f"cd {tmp_path}; test -e theirs/file -a -e theirs/inner/file; umount --recursive theirs")

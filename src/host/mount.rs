@@ -150,24 +150,30 @@ pub fn make_read_only(target: &Path) -> Result<()> {
 
 /// Unmounts whatever is mounted at `target`, if anything is.
 pub fn unmount(target: &Path) -> Result<()> {
-    loop {
-        match umount2(target, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
-            Ok(()) => {}
-            Err(Errno::EINVAL | Errno::ENOENT | Errno::ENOTDIR) => return Ok(()),
-            Err(error) => bail!("cannot unmount {}: {error}", target.display()),
-        }
+    while unmount_topmost(target)? {}
+    Ok(())
+}
+
+/// Whether anything was mounted there.
+fn unmount_topmost(target: &Path) -> Result<bool> {
+    match umount2(target, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
+        Ok(()) => Ok(true),
+        Err(Errno::EINVAL | Errno::ENOENT | Errno::ENOTDIR) => Ok(false),
+        Err(error) => bail!("cannot unmount {}: {error}", target.display()),
     }
 }
 
-/// Unmounts all that is mounted inside `dir`, whoever mounted it. A mount that something covers stays.
+/// Unmounts all that is mounted inside `dir`, whoever mounted it, unless a mount on `dir` or above covers it.
 pub fn unmount_inside(dir: &Path) -> Result<()> {
     let mut points = points_below(dir)?;
-    points.retain(|point| point != dir && is_mounted(point));
-    for point in &points {
+    // Outer ones go first, since they may cover others. A point is listed once for each mount on it.
+    points.sort();
+    for point in points.iter().filter(|point| *point != dir && is_mounted(point)) {
         // Otherwise an unmount below a recursive bind would be passed on to the bind's source.
         mount(None::<&str>, point, None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).ok();
+        unmount_topmost(point)?;
     }
-    points.iter().rev().try_for_each(|point| unmount(point))
+    Ok(())
 }
 
 /// Removes all that is in `dir`, and no file of what was mounted there.

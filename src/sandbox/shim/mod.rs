@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     guest::protocol::Workload,
-    host::{self, cgroup::Group, channel, files},
+    host::{self, cgroup::Group, channel, files, mount},
 };
 
 const VERSION: u8 = 1;
@@ -163,7 +163,9 @@ impl Shim {
     pub fn undo_boot_that_said(&self, words: &str) -> bool {
         let has_said =
             self.exit().and_then(|exit| exit.start_error).is_some_and(|error| error.contains(words));
-        has_said && [self.exit_file(), self.runsc_dir()].iter().all(|path| files::remove(path).is_ok())
+        has_said
+            && mount::unmount_inside(&self.runsc_dir()).is_ok()
+            && [self.exit_file(), self.runsc_dir()].iter().all(|path| files::remove(path).is_ok())
     }
 
     pub fn start(
