@@ -112,7 +112,12 @@ def test_commands(sdk):
         == b"1000 /tmp /home/app\n"
     )
     data = os.urandom(9 << 20)
-    assert sandbox.exec(["cat"], input=data).stdout == data
+    assert b"".join(one.data for one in sandbox.exec_stream(["cat"], input=data)) == data
+    # From 0.8.0 on, the SDK itself keeps only the first MiB.
+    kept = sandbox.exec(["cat"], input=data)
+    assert (kept.stdout, kept.stdout_truncated) == (
+        (data, False) if DIALECT == "A" else (data[: 1 << 20], True)
+    )
     assert sandbox.exec(["true"], input=data).exit_code == 0
     assert sandbox.exec("kill -SEGV $$").exit_code == 139
     with pytest.raises(errors.SandboxExecError):
