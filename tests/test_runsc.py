@@ -126,7 +126,7 @@ def test_only_debians_build_has_its_sysctls_hidden_and_a_resize_is_signalled_onc
     count = """
 import os, signal, sys, time
 signal.set_wakeup_fd((pipe := os.pipe2(os.O_NONBLOCK))[1])
-signal.signal(signal.SIGWINCH, lambda *_: print("resized", flush=True))
+signal.signal(signal.SIGWINCH, lambda *_: os.write(1, b"resized\\n"))
 print("ready", flush=True)
 sys.stdin.readline()
 print("signals:", len(os.read(pipe[0], 100)), "in all")
@@ -137,10 +137,12 @@ print("signals:", len(os.read(pipe[0], 100)), "in all")
     ):
         process = sandbox.process(["python3", "-c", count], tty=True, initial_cols=80, initial_rows=24)
         events, seen = process.events(), b""
-        for columns in range(81, 91):
-            while b"ready" not in seen or seen.count(b"resized") < columns - 81:
+        while b"ready\r\n" not in seen:
+            seen += next(events).data
+        for resizes in range(1, 11):
+            process.resize(80 + resizes, 24)
+            while seen.count(b"resized\r\n") < resizes:
                 seen += next(events).data
-            process.resize(columns, 24)
         process.write("\n")
         seen += b"".join(event.data for event in events)
     assert b"signals: 10 in all" in seen
