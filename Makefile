@@ -29,6 +29,7 @@ run-vm:
 test-assets:
 	@scripts/deps vm test
 	@scripts/build-test-runsc
+	@scripts/build-test-runc
 	@scripts/build-test-image
 	@scripts/build-test-clients
 	@scripts/build-test-vm
