@@ -30,7 +30,12 @@ class Vm:
     """A guest with holdfast and runsc installed. Files in `share` are in its /share."""
 
     def __init__(
-        self, binary: Path, cpu: str = "max", kernel_arguments: Sequence[str] = (), may_reboot: bool = False
+        self,
+        binary: Path,
+        cpu: str = "max",
+        kernel_arguments: Sequence[str] = (),
+        may_reboot: bool = False,
+        cpus: int = 1,
     ) -> None:
         runsc = shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
         if runsc is None:
@@ -52,6 +57,7 @@ class Vm:
             "-icount": "shift=1,sleep=on",
             # With five-level paging and no svm, QEMU reports an address width that breaks readlink.
             "-cpu": f"{cpu},-la57,{SLOW_FEATURES}",
+            "-smp": str(cpus),
             "-m": "2048",
             "-nic": "none",
             "-display": "none",

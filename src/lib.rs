@@ -18,3 +18,4 @@ mod log;
 mod metrics;
 mod status;
 mod systemd;
+mod tar_entry;

@@ -2,12 +2,12 @@
 //!
 //! No label's value comes from a user or a sandbox, so their number is fixed by the configuration.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::{LazyLock, atomic::AtomicU64};
 
 use anyhow::Result;
 use model::{
     capability::admission::{Refusal, Resources},
-    sandbox::Diagnostic,
+    sandbox::{Diagnostic, EndReason},
 };
 use node::Node;
 use prometheus_client::{
@@ -27,6 +27,13 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 
 type Labels = Vec<(&'static str, String)>;
 
+static CALLS: LazyLock<Family<Labels, Counter>> = LazyLock::new(Family::default);
+
+/// `method` must be one of a fixed set.
+pub fn count_call(method: &str, code: tonic::Code) {
+    CALLS.get_or_create(&[label("method", method), label("code", &format!("{code:?}"))].concat()).inc();
+}
+
 struct Page(Registry);
 
 impl Page {
@@ -41,6 +48,21 @@ impl Page {
         }
         self.0.register(name, help, family);
     }
+
+    /// Of counts that are kept elsewhere.
+    fn counters<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        by: &'static str,
+        rows: impl IntoIterator<Item = (&'a str, u64)>,
+    ) {
+        let family = Family::<Labels, Counter>::default();
+        for (value, count) in rows {
+            family.get_or_create(&label(by, value)).inc_by(count);
+        }
+        self.0.register(name, help, family);
+    }
 }
 
 fn label(name: &'static str, value: &str) -> Labels {
@@ -52,6 +74,7 @@ pub fn render(node: &Node, status: &Status) -> Result<String> {
     describe_node(&mut page, status);
     describe_capacity(&mut page, status);
     describe_events(&mut page, node);
+    describe_traffic(&mut page, node);
     let (mut text, mut process) = (String::new(), Page(Registry::with_prefix("process")));
     describe_process(&mut process)?;
     prometheus_client::encoding::text::encode_registry(&mut text, &page.0)?;
@@ -74,6 +97,7 @@ fn describe_node(page: &mut Page, status: &Status) {
         (labels, u64::from(one.state == "AVAILABLE"))
     });
     page.gauges("capability_available", "Whether a capability is proven now", capabilities);
+    page.gauge("imports_in_progress", "Images that are being imported", status.imports.len() as u64);
     let count = &status.sandboxes;
     let states = [("STARTING", count.starting), ("ACTIVE", count.active), ("STOPPED", count.stopped)];
     page.gauges(
@@ -89,11 +113,8 @@ fn describe_node(page: &mut Page, status: &Status) {
             "Sandboxes that started in one of them",
             ConstCounter::new(pool.claims),
         );
-        let misses = Family::<Labels, Counter>::default();
-        for (reason, count) in &pool.misses {
-            misses.get_or_create(&label("reason", reason)).inc_by(*count);
-        }
-        page.0.register("warm_pool_misses", "Sandboxes that started cold", misses);
+        let misses = pool.misses.iter().map(|(reason, count)| (reason.as_str(), *count));
+        page.counters("warm_pool_misses", "Sandboxes that started cold", "reason", misses);
     }
     if let Some(cluster) = &status.kubernetes {
         page.gauge(
@@ -148,6 +169,13 @@ fn describe_events(page: &mut Page, node: &Node) {
             [Diagnostic::VARIANTS, &["NONE"]].concat(),
         ),
         (
+            "end_reasons",
+            "Why sandboxes have ended",
+            &counters.end_reasons,
+            "reason",
+            EndReason::VARIANTS.into(),
+        ),
+        (
             "refusals",
             "Requests that were not admitted",
             &counters.refusals,
@@ -182,6 +210,19 @@ fn describe_events(page: &mut Page, node: &Node) {
         "Differences between the records and the kernel that were repaired",
         counters.repairs.clone(),
     );
+}
+
+/// A count that cannot be read is left out, since a zero would look like a restart.
+fn describe_traffic(page: &mut Page, node: &Node) {
+    page.0.register("api_calls", "Calls of the gRPC services", CALLS.clone());
+    if let Some([denied, allowed]) = node.machine.egressd.verdicts() {
+        let rows = [("allowed", allowed), ("denied", denied)];
+        page.counters("egress_verdicts", "Lookups and connections that were judged", "verdict", rows);
+    }
+    if let Some(traffic) = node.machine.network.traffic() {
+        let rows = [("received", traffic.received_bytes), ("sent", traffic.sent_bytes)];
+        page.counters("network_bytes", "What all sandboxes have received and sent", "direction", rows);
+    }
 }
 
 fn describe_process(page: &mut Page) -> Result<()> {

@@ -183,7 +183,7 @@ def test_cp_follows_dockers_rules_both_ways(agent, sandbox, tmp_path):
         "cmp out/named a:b; cmp out/a tree/sub/a; test -x back/tool"
     )
     cp("-", f"{sandbox}:/in/piped", input=cp(f"{sandbox}:/in/new", "-", text=False), stdin=None, text=False)
-    assert agent.cli("exec", sandbox, "readlink", "/in/piped/link").stdout == "sub/a\n"
+    assert agent.cli("exec", sandbox, "readlink", "/in/piped/new/link").stdout == "sub/a\n"
 
     for words, *paths in [
         ("exactly one", "a", "b"),

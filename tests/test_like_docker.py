@@ -46,7 +46,31 @@ ACCEPTED = [
         {"RLIMIT_NOFILE": [65536, 65536], "RLIMIT_NPROC": [1024, 1024]},
     ),
     (BY_DESIGN, "The files in /etc are not mounts, so they can be replaced", {"/etc/hosts: replaced": "0"}),
-    (BY_DESIGN, "A sandbox does not claim to be Docker's", {"/.dockerenv": ABSENT}),
+    (
+        BY_DESIGN,
+        "A command leads a process group, since a session of its own would cost each command a fork",
+        {"leads its session": False},
+    ),
+    (
+        BY_DESIGN,
+        "Programs that were written for the first release may run from /dev/shm",
+        {"/dev/shm: runs programs": "ran", "mount /dev/shm: noexec": False},
+    ),
+    (
+        BY_DESIGN,
+        "/sys/fs/cgroup is plain files that state the limits",
+        {"/proc/self/cgroup: unified": False, "mount /sys/fs/cgroup: type": "9p"},
+    ),
+    (
+        BY_DESIGN,
+        "An image's hard links stay one file",
+        {f"image's link: one {what} after writes": True for what in ("content", "inode")},
+    ),
+    (
+        BY_DESIGN,
+        "A working directory that is made belongs to the workload's user",
+        {"working directory: mode": "drwxr-xr-x 65534:65534"},
+    ),
     (GVISOR, "It shows the host's files as 9p", {"mount /: type": "9p"}),
     (
         GVISOR,
@@ -118,11 +142,6 @@ ACCEPTED = [
     ),
     (
         DEBIANS_GVISOR,
-        "It has no cgroup v2",
-        {"/proc/self/cgroup: unified": False, "mount /sys/fs/cgroup: type": ANY},
-    ),
-    (
-        DEBIANS_GVISOR,
         "It ignores nosuid, and gives /dev/pts another mode",
         each("mount {}: nosuid", "/proc /sys /sys/fs/cgroup /dev /dev/pts /dev/shm", False)
         | {"/dev/pts": "dr-xr-xr-x 0:0"},
@@ -143,6 +162,7 @@ ACCEPTED = [
             "running program: writable": True,
         },
     ),
+    (DEBIANS_GVISOR, "Where it shares the root with the host, it lacks this", {"RENAME_NOREPLACE": "EINVAL"}),
     (DEBIANS_GVISOR, "Each name of a file has locks of its own", {"hard link: locks": None}),
 ]
 

@@ -165,10 +165,13 @@ def test_no_path_is_resolved_on_the_host(sandbox, client, tmp_path):
         ("leads outside", hardlink("a", "../etc/hosts")),
         ("symbolic link", symlink("a", "/")),
         ("not a file or a directory", entry("a", type=tarfile.CHRTYPE)),
-        ("is a link or a file", directory("d"), entry("dir/through")),
+        ("is in the way", directory("d"), entry("etc/hosts/through")),
     ]:
         with pytest.raises(errors.SandboxRpcError, match=words):
             files.upload_archive("/", lambda entries=entries: [layer(*entries).blob])
+    sandbox.exec(f"mkdir /into; ln -s {tmp_path} /into/out")
+    with pytest.raises(errors.SandboxRpcError, match="is in the way"):
+        files.upload_archive("/into", lambda: [layer(entry("out/through")).blob])
     for junk in (b"\x1b[2J" * 999, layer(entry("cut", bytes(9999))).blob[:2000]):
         with pytest.raises(errors.SandboxRpcError, match="not a readable tar"):
             files.upload_archive("/", lambda junk=junk: [junk])

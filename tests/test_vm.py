@@ -95,6 +95,46 @@ class TestWithCgroupV2:
         )
         assert 45 <= took < 90 and ended["diagnostic"] == "EXECUTION_LEASE_EXPIRED"
 
+    def test_programs_are_shown_the_limits(self, node):
+        script = "free -m | grep Mem:; cd /sys/fs/cgroup; cat memory.max cpu.max pids.max"
+        found = output(
+            node, f"holdfast run --memory 256Mi --cpus 0.8 --pids-limit 99 {BUSYBOX} sh -c '{script}'"
+        ).split()
+        assert [found[1], *found[-4:]] == ["256", str(256 << 20), "80000", "100000", "99"]
+
+    def test_stats_agree_with_the_kernels_counters(self, node):
+        work = "dd if=/dev/zero of=/dev/shm/held bs=1M count=30; dd if=/dev/zero of=/file bs=1M count=9; nslookup a.test"
+        sandbox = output(
+            node, f"holdfast run -d --memory 128Mi --allow-domain b.test {BUSYBOX} sleep 600"
+        ).strip()
+        node.run(f"holdfast exec {sandbox} sh -c '{work}; sync'")
+        home = f"/var/lib/holdfast/sandboxes/{sandbox}"
+        shown, *counters = output(
+            node,
+            f"""holdfast stats --no-stream --json {sandbox}; cd {GROUPS}/{sandbox}
+            sed -n 's/^usage_usec //p' cpu.stat; cat memory.current memory.peak
+            df -B1 --output=used,iused {home}/writable | tail -1 | xargs -n1
+            nsenter --net={home}/netns ip -s link show eth0 | sed -n '/[RT]X:/{{n;p}}' | while read -r n _; do echo $n; done""",
+        ).splitlines()
+        names = [
+            "cpuSeconds",
+            "memoryBytes",
+            "peakMemoryBytes",
+            "storageBytes",
+            "files",
+            "receivedBytes",
+            "sentBytes",
+        ]
+        kernels = dict(zip(names, map(int, counters), strict=True))
+        kernels["cpuSeconds"] /= 1e6
+        [stats] = json.loads(shown)
+        print(stats, kernels)
+        assert {name: stats[name] for name in names} == pytest.approx(kernels, rel=0.1) and min(
+            kernels.values()
+        ) > 0
+        [ended] = json.loads(output(node, f"holdfast kill {sandbox} >&2; holdfast inspect {sandbox}"))
+        assert all(ended["usage"][name] >= stats[name] for name in ("cpuSeconds", "peakMemoryBytes"))
+
     def test_an_exit_code_of_137_is_not_taken_for_the_memory_limit(self, node):
         done = node.run(f"holdfast run --memory 64Mi {BUSYBOX} sh -c 'kill -9 $$'")
         assert (done.returncode, done.stderr) == (137, "")
@@ -297,3 +337,32 @@ def test_hybrid_cgroups_ipv6_and_a_newer_nfts_set_on_the_guests_kernel(busybox_l
         assert vm.run(f"holdfast run --memory 128Mi {BUSYBOX} true").returncode == 125
         assert output(vm, f"holdfast run {BUSYBOX} echo ran") == "ran\n"
         assert output(vm, "find /sys/fs/cgroup -name 'holdfast-??????'") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+def test_python_node_and_a_jvm_size_themselves_by_the_sandbox(agent, clients, busybox_layer):
+    agent.run(clients, "true")
+    with Vm(BINARY, cpus=2) as vm:
+        start_service(vm, busybox_layer)
+        # The guest would take very long to pack the image itself.
+        shutil.copytree(clients.removeprefix("oci:"), vm.share / "clients")
+        shutil.copy(clients.packed, vm.share)
+        output(vm, f"cp /share/{clients.packed.name} /var/lib/holdfast/images/; test $(nproc) = 2")
+        (vm.share / "sizes").write_text("""
+            nproc; free -m | sed -n 's/^Mem: *//p' | cut -d' ' -f1
+            python3 -c 'import os; print(os.cpu_count(), os.sysconf("SC_PHYS_PAGES") * 4096 >> 20)'
+            node -p 'os.cpus().length + " " + (os.totalmem() >> 20)'
+            node -p 'v8.getHeapStatistics().heap_size_limit >> 20'
+            java -Xlog:gc+init -version 2>&1 | sed -En 's/.*(CPUs|Memory|Heap Max Capacity): ([0-9]+).*/\\2/p'
+        """)
+        flags = "--memory 512Mi --cpus 0.8 --deny-all"
+        done = vm.run(f"holdfast run -i {flags} oci:/share/clients sh -e </share/sizes", 1500)
+        print(done.stdout)
+        assert done.returncode == 0, done.stdout + done.stderr
+        *machine, nodes_heap, cpus, memory, javas_heap = map(int, done.stdout.split())
+        assert [*machine, cpus, memory] == [1, 512] * 4 and nodes_heap < 512 and javas_heap == 128
+
+        sandbox = output(vm, f"holdfast run -d {flags} {BUSYBOX} sleep 600").strip()
+        threads = f"$(sed 's|.*|/proc/&/status|' {GROUPS}/{sandbox}/cgroup.threads)"
+        assert set(output(vm, f"sed -n 's/^Cpus_allowed_list://p' {threads}").split()) == {"0-1"}

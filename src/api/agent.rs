@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use base::{Lane, text::printable};
 use egressd::log::{Cursor, suggest};
 use guest::protocol::{Bytes, SecretFile};
-use model::sandbox::{DEFAULT_SECRET_MODE, Handover};
+use model::sandbox::{DEFAULT_SECRET_MODE, EndReason, Handover};
 use node::image_cache::{Cached, NotCached};
 use runtime::check;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -69,24 +69,18 @@ impl Agent for Api {
         request: Request<pb::GetImportProgressRequest>,
     ) -> Reply<pb::GetImportProgressResponse> {
         let progress = self.node.machine.images.progress(&request.get_ref().r#ref);
-        let step = progress.map(|progress| progress.current()).unwrap_or_default();
-        Ok(Response::new(pb::GetImportProgressResponse {
-            step: step.name,
-            done_bytes: step.done_bytes,
-            total_bytes: step.total_bytes,
-        }))
+        Ok(Response::new(import_progress(progress.map(|progress| progress.current()).unwrap_or_default())))
     }
 
     async fn stop_sandbox(&self, request: Request<pb::StopSandboxRequest>) -> Reply<pb::StopSandboxResponse> {
         let pb::StopSandboxRequest { id, grace_seconds } = request.into_inner();
-        let record = self
-            .node
-            .sandboxes
-            .find(&id)
-            .or_status()?
-            .stop(Duration::from_secs(grace_seconds.into()))
-            .await
-            .map_err(internal)?;
+        let (sandbox, grace) =
+            (self.node.sandboxes.find(&id).or_status()?, Duration::from_secs(grace_seconds.into()));
+        let record = sandbox.stop(grace, EndReason::StoppedByOperator).await.map_err(internal)?;
+        // It would go in a moment anyway, but its caller may look at once.
+        if record.spec.request.remove && sandbox.visits.idle_time().is_some() {
+            sandbox.forget().await.ok();
+        }
         Ok(Response::new(pb::StopSandboxResponse { id: record.id.clone() }))
     }
 
@@ -146,7 +140,9 @@ impl Agent for Api {
         let cache = self.node.images.clone();
         let images =
             IMAGE_CALLS.run(move || Ok(cache.cached_images()?.into_iter().rev().map(cached_image).collect()));
-        Ok(Response::new(pb::ListImagesResponse { images: images.await.map_err(internal)? }))
+        let imports = self.node.machine.images.under_way().into_iter();
+        let imports = imports.map(|(reference, step)| (reference, import_progress(step))).collect();
+        Ok(Response::new(pb::ListImagesResponse { images: images.await.map_err(internal)?, imports }))
     }
 
     async fn remove_image(
@@ -173,6 +169,12 @@ fn discrepancy((found, repair): check::Finding) -> pb::Discrepancy {
         repaired: matches!(repair, Some(Ok(()))),
         error: repair.and_then(Result::err).map(|error| format!("{error:#}")),
     }
+}
+
+fn import_progress(
+    image::Step { name, done_bytes, total_bytes }: image::Step,
+) -> pb::GetImportProgressResponse {
+    pb::GetImportProgressResponse { step: name, done_bytes, total_bytes }
 }
 
 fn cached_image(Cached { entry, names, sandboxes, environments }: Cached) -> pb::CachedImage {

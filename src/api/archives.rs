@@ -13,17 +13,20 @@ use base::{
     text::{one_line, quoted},
 };
 use futures_util::{StreamExt, stream};
-use guest::protocol::{Bytes, CHUNK_BYTES, Call, Entry, Kind, Message};
+use guest::protocol::{Bytes, CHUNK_BYTES, Call, Entry, Kind, Message, feature};
 use image::headers::Metered;
 use node::session::{ANSWER_TIME, Session, SessionError};
-use tar::{EntryType, Header};
+use tar::EntryType;
 use tokio::{runtime::Handle, sync::Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tonic::{Status, Streaming};
-use wire::pb::{
-    file::{SandboxArchiveFormat, SandboxArchiveSymlinkPolicy},
-    sandbox as pb,
-    sandbox::upload_archive_request::Payload,
+use wire::{
+    copy::Options,
+    pb::{
+        file::{SandboxArchiveFormat, SandboxArchiveSymlinkPolicy},
+        sandbox as pb,
+        sandbox::upload_archive_request::Payload,
+    },
 };
 
 use super::{
@@ -31,6 +34,7 @@ use super::{
     errors::{IntoStatus, OrStatus},
     files,
 };
+use crate::tar_entry::TarEntry;
 
 const BLOCK: u64 = 512;
 const NANOS: i64 = 1_000_000_000;
@@ -64,11 +68,17 @@ impl Api {
     pub(super) async fn download(
         &self,
         request: pb::DownloadArchiveRequest,
-        keep_links: bool,
+        options: Options,
     ) -> Result<Replies<pb::DownloadArchiveResponse>, Status> {
         check_options(request.format, request.symlink_policy)?;
-        let session = self.begin_call(&request.allocation_id, request.path, Call::Download).await?;
-        let packer = Packer { session, keep_links, file: None, tar: tar::Builder::new(Vec::new()) };
+        let path = request.path;
+        let mut session = self.open_files(&request.allocation_id, &path).await?;
+        let is_exact = options.is_exact && session.has(feature::EXACT_COPIES);
+        let call = if is_exact { Call::Export { follow: options.follow } } else { Call::Download };
+        let name = Path::new(&path).file_name().filter(|_| options.is_named && !path.ends_with("/."));
+        let (top, tar) = (name.map(PathBuf::from).unwrap_or_default(), tar::Builder::new(Vec::new()));
+        session.tell(&Message::Call { path, call }).await.or_status()?;
+        let packer = Packer { session, options, top, is_first: true, owner: (0, 0), file: None, tar };
         let chunks = stream::try_unfold(Some(packer), |packer| async {
             let Some(mut packer) = packer else { return Ok(None) };
             let mut goes_on = true;
@@ -84,7 +94,7 @@ impl Api {
     pub(super) async fn upload(
         &self,
         mut requests: Streaming<pb::UploadArchiveRequest>,
-        keep_links: bool,
+        mut options: Options,
     ) -> Result<(), Status> {
         let first = tokio::time::timeout(ANSWER_TIME, requests.message()).await.unwrap_or(Ok(None))?;
         let Some(Payload::Open(open)) = first.and_then(|first| first.payload) else {
@@ -92,8 +102,13 @@ impl Api {
         };
         check_options(open.format, open.symlink_policy)?;
         let turn = UPLOADS.acquire().await;
-        let call = Call::Upload { parents: open.create_parents, overwrite: open.overwrite };
-        let mut session = self.begin_call(&open.allocation_id, open.path, call).await?;
+        let mut session = self.open_files(&open.allocation_id, &open.path).await?;
+        options.is_exact &= open.overwrite && !open.create_parents && session.has(feature::EXACT_COPIES);
+        let call = match options.is_exact {
+            true => Call::Import { follow: options.follow },
+            false => Call::Upload { parents: open.create_parents, overwrite: open.overwrite },
+        };
+        session.tell(&Message::Call { path: open.path, call }).await.or_status()?;
         let chunks =
             Box::pin(tokio_stream::StreamExt::timeout(requests, ANSWER_TIME)).map(|request| match request {
                 Ok(Ok(pb::UploadArchiveRequest { payload: Some(Payload::Chunk(chunk)) })) => {
@@ -106,7 +121,7 @@ impl Api {
         let unpacked = blocking(move || {
             let (tar, _turn) = (SyncIoBridge::new(StreamReader::new(chunks)), turn);
             let tell = |message| Handle::current().block_on(session.tell(&message)).or_status();
-            unpack(tar, keep_links, tell).map(|()| session)
+            unpack(tar, options, tell).map(|()| session)
         });
         files::finish(unpacked.await?).await.map(drop)
     }
@@ -114,7 +129,7 @@ impl Api {
 
 fn unpack(
     tar: impl Read,
-    keep_links: bool,
+    Options { keep_links, is_exact, keep_owners, .. }: Options,
     mut tell: impl FnMut(Message) -> Result<(), Status>,
 ) -> Result<(), Status> {
     let unreadable = |error: &dyn std::fmt::Display| {
@@ -125,6 +140,7 @@ fn unpack(
     };
     let (reader, meter) = Metered::new(tar);
     let (mut archive, mut buffer) = (tar::Archive::new(reader), vec![0; CHUNK_BYTES]);
+    let mut last_owner = None;
     for member in archive.entries().map_err(|error| unreadable(&error))? {
         let mut member = member.map_err(|error| unreadable(&error))?;
         let pax = meter.take_header().map_err(|error| unreadable(&error))?;
@@ -149,6 +165,7 @@ fn unpack(
                 (Some(Kind::File), Bytes::default())
             }
             EntryType::Directory => (Some(Kind::Directory), Bytes::default()),
+            EntryType::Fifo if is_exact => (Some(Kind::Fifo), Bytes::default()),
             EntryType::Link => (Some(Kind::HardLink), confined(&target)?),
             EntryType::Symlink if keep_links && target.len() <= 4096 => (Some(Kind::Symlink), Bytes(target)),
             EntryType::Symlink => return Err(refuse("is a symbolic link, which the policy REJECT refuses")),
@@ -159,6 +176,16 @@ fn unpack(
             (header.mode().unwrap_or(0o644), seconds.saturating_mul(NANOS).saturating_add(nanos));
         let mut left = if kind == Some(Kind::File) { member.size() } else { 0 };
         if let Some(kind) = kind {
+            if is_exact && keep_owners {
+                let id = |key, plain: io::Result<u64>| {
+                    u32::try_from(pax.number(key).or(plain.ok()).unwrap_or(0)).ok()
+                };
+                let owner = id("uid", header.uid()).zip(id("gid", header.gid()));
+                let (uid, gid) = owner.ok_or_else(|| refuse("has an owner whose id is out of range"))?;
+                if last_owner.replace((uid, gid)) != Some((uid, gid)) {
+                    tell(Message::Owner { uid, gid })?;
+                }
+            }
             tell(Message::Entry {
                 entry: Entry { path: confined(&name)?, kind, size: left, mode, mtime_ns, target },
             })?;
@@ -177,7 +204,11 @@ fn unpack(
 
 struct Packer {
     session: Session,
-    keep_links: bool,
+    options: Options,
+    /// What a directory's entries are put below.
+    top: PathBuf,
+    is_first: bool,
+    owner: (u32, u32),
     /// The size of the file whose data is coming, and how much of it has.
     file: Option<(u64, u64)>,
     tar: tar::Builder<Vec<u8>>,
@@ -188,6 +219,16 @@ impl Packer {
     async fn step(&mut self) -> Result<bool, Status> {
         match (self.session.replies.next_within(ANSWER_TIME).await.or_status()?, self.file) {
             (Message::Entry { entry }, None) => self.begin(entry)?,
+            (Message::Owner { uid, gid }, None) => {
+                // An entry must follow, or a stream of these would never fill a chunk.
+                let Message::Entry { entry } =
+                    self.session.replies.next_within(ANSWER_TIME).await.or_status()?
+                else {
+                    return Err(SessionError::Broken.into_status());
+                };
+                self.owner = (uid, gid);
+                self.begin(entry)?;
+            }
             (Message::Data { bytes }, Some((size, had)))
                 if (1..=size - had).contains(&(bytes.0.len() as u64)) =>
             {
@@ -203,39 +244,38 @@ impl Packer {
     }
 
     fn begin(&mut self, entry: Entry) -> Result<(), Status> {
-        let path = within(&entry.path.0).ok_or(SessionError::Broken).or_status()?;
-        let path = if path.as_os_str().is_empty() { ".".into() } else { path };
-        let mut header = Header::new_gnu();
-        header.set_mode(entry.mode & 0o7777);
-        header.set_mtime((entry.mtime_ns / NANOS).try_into().unwrap_or(0));
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_size(0);
-        let written = match entry.kind {
-            Kind::File => {
-                header.set_entry_type(EntryType::Regular);
-                header.set_size(entry.size);
-                self.file = (entry.size > 0).then_some((entry.size, 0));
-                // With no data, the builder writes the header alone.
-                self.tar.append_data(&mut header, path, io::empty())
-            }
-            Kind::Directory => {
-                header.set_entry_type(EntryType::Directory);
-                self.tar.append_data(&mut header, path, io::empty())
-            }
-            Kind::Symlink if self.keep_links => {
-                header.set_entry_type(EntryType::Symlink);
-                self.tar.append_link(&mut header, path, OsStr::from_bytes(&entry.target.0))
-            }
+        // Anything but a directory comes under its own name already.
+        if std::mem::take(&mut self.is_first) && entry.kind != Kind::Directory {
+            self.top.clear();
+        }
+        let place = |name: &Bytes| {
+            let path: PathBuf =
+                self.top.iter().chain(&within(&name.0).ok_or(SessionError::Broken).or_status()?).collect();
+            Ok::<_, Status>(if path.as_os_str().is_empty() { ".".into() } else { path })
+        };
+        let (kind, target) = match entry.kind {
+            Kind::File => (EntryType::Regular, Vec::new()),
+            Kind::Directory => (EntryType::Directory, Vec::new()),
+            Kind::Symlink if self.options.keep_links => (EntryType::Symlink, entry.target.0),
             Kind::Symlink => {
                 return Err(Status::failed_precondition(format!(
                     "{} is a symbolic link, which the policy REJECT refuses",
                     shown(&entry.path.0)
                 )));
             }
-            // Sockets, FIFOs and devices have no content.
-            Kind::Other | Kind::HardLink => Ok(()),
+            Kind::HardLink if self.options.is_exact => {
+                (EntryType::Link, place(&entry.target)?.as_os_str().as_bytes().into())
+            }
+            Kind::Fifo if self.options.is_exact => (EntryType::Fifo, Vec::new()),
+            // Sockets and devices have no content.
+            Kind::Other | Kind::HardLink | Kind::Fifo => return Ok(()),
         };
+        let (path, size) = (&place(&entry.path)?, if entry.kind == Kind::File { entry.size } else { 0 });
+        self.file = (size > 0).then_some((size, 0));
+        let (mode, owner, mtime) = (entry.mode, self.owner, entry.mtime_ns / NANOS);
+        // With no data, the builder writes the header alone.
+        let written = TarEntry { path, kind, mode, owner, mtime, size, target: &target }
+            .append(&mut self.tar, io::empty());
         written.map_err(|_| SessionError::Broken.into_status())
     }
 }

@@ -92,7 +92,7 @@ pub async fn translate(State(assumed): State<Dialect>, request: Request, next: N
     response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&write))))
 }
 
-fn method(path: &str) -> Option<MethodDescriptor> {
+pub fn method(path: &str) -> Option<MethodDescriptor> {
     let (service, name) = path.strip_prefix('/')?.split_once('/')?;
     let service = dialects::descriptors(Dialect::A).get_service_by_name(service)?;
     service.methods().find(|method| method.name() == name)

@@ -1,9 +1,9 @@
 //! The gRPC status of each of the agent's errors.
 
 use base::text::printable;
-use model::capability::admission::Refusal;
-use nix::errno::Errno;
-use node::{CreateError, LookupError, session::SessionError};
+use model::{capability::admission::Refusal, sandbox::usage::RAISE_STORAGE};
+use nix::{errno::Errno, libc};
+use node::{CreateError, ExtendError, LookupError, session::SessionError};
 use tonic::{Code, Status, metadata::MetadataValue};
 use wire::dialects;
 
@@ -44,7 +44,7 @@ impl IntoStatus for CreateError {
             CreateError::Refused(Refusal::Capability { .. }) | CreateError::Spent => {
                 Status::failed_precondition(message)
             }
-            CreateError::Conflict => Status::already_exists(message),
+            CreateError::Conflict | CreateError::NameTaken { .. } => Status::already_exists(message),
             CreateError::Lapsed => Status::deadline_exceeded(message),
             CreateError::Refused(Refusal::Capacity { .. } | Refusal::QueueFull(_))
             | CreateError::Backlog(_) => Status::resource_exhausted(message),
@@ -52,6 +52,17 @@ impl IntoStatus for CreateError {
             | CreateError::Closed => Status::unavailable(message),
             CreateError::Host(_) => Status::internal(message),
         }
+    }
+}
+
+impl IntoStatus for ExtendError {
+    fn into_status(self) -> Status {
+        let code = if matches!(self, ExtendError::Invalid(_)) {
+            Code::InvalidArgument
+        } else {
+            Code::FailedPrecondition
+        };
+        Status::new(code, printable(&self.to_string()))
     }
 }
 
@@ -85,7 +96,12 @@ impl IntoStatus for SessionError {
                 }
             }
         };
-        let mut status = Status::new(code, self.to_string());
+        let mut status = match self {
+            SessionError::Refused { errno: libc::ENOSPC, .. } => {
+                Status::new(code, format!("{self}. If that is in the sandbox's root, {RAISE_STORAGE}"))
+            }
+            _ => Status::new(code, self.to_string()),
+        };
         if matches!(self, SessionError::CannotRun { .. }) {
             status.metadata_mut().insert(wire::CANNOT_RUN, MetadataValue::from_static("1"));
         }

@@ -43,7 +43,7 @@ fn info(entry: Entry) -> SandboxFileInfo {
         Kind::File => SandboxFileKind::File,
         Kind::Directory => SandboxFileKind::Directory,
         Kind::Symlink => SandboxFileKind::Symlink,
-        Kind::Other | Kind::HardLink => SandboxFileKind::Other,
+        Kind::Other | Kind::HardLink | Kind::Fifo => SandboxFileKind::Other,
     };
     let path = String::from_utf8_lossy(&entry.path.0).into_owned();
     SandboxFileInfo {
@@ -56,9 +56,13 @@ fn info(entry: Entry) -> SandboxFileInfo {
 }
 
 impl Api {
+    pub(super) async fn open_files(&self, id: &str, path: &str) -> Result<Session, Status> {
+        check_path(path)?;
+        self.sandbox(id)?.open_files(&self.node.machine).await.or_status()
+    }
+
     pub(super) async fn begin_call(&self, id: &str, path: String, call: Call) -> Result<Session, Status> {
-        check_path(&path)?;
-        let mut session = self.sandbox(id)?.open_session(false).await.or_status()?;
+        let mut session = self.open_files(id, &path).await?;
         session.tell(&Message::Call { path, call }).await.or_status()?;
         Ok(session)
     }

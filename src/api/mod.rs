@@ -22,6 +22,7 @@ mod pass;
 pub mod plain_http;
 mod process;
 mod runs;
+mod sandboxes;
 mod server;
 mod socket;
 pub mod tls;

@@ -1,4 +1,4 @@
-//! `/metrics`, `/health` and `/ready`, over HTTP on loopback. Any local user can reach them, so
+//! `/metrics`, `/health` and `/ready`, over HTTP. They ask for no login, so
 //! they change nothing and name no sandbox.
 
 use std::{net::SocketAddr, time::Duration};
@@ -55,12 +55,13 @@ impl Api {
         let missing =
             self.node.config.required_capabilities.iter().filter(|key| !snapshot.has((*key).clone()));
         let missing: Vec<String> = missing.map(ToString::to_string).collect();
+        let is_draining = to_new_work && self.node.admission.is_draining();
         if !snapshot.ready {
             Some("warming up".into())
         } else if !missing.is_empty() {
-            Some(format!("missing: {}", missing.join(", ")))
+            Some(format!("{}missing: {}", if is_draining { "draining; " } else { "" }, missing.join(", ")))
         } else {
-            (to_new_work && self.node.admission.is_draining()).then(|| "draining".into())
+            is_draining.then(|| "draining".into())
         }
     }
 }

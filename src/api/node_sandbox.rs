@@ -1,14 +1,18 @@
 //! `NodeSandbox`: each call, in terms of output, commands, file calls and archives.
 
-use guest::protocol::Call;
+use guest::protocol::{Call, Message};
 use node::session::ANSWER_TIME;
 use tonic::{Request, Response, Status, Streaming};
 use wire::{
-    KEEP_LINKS,
+    DETACHED, copy,
     pb::{sandbox as pb, sandbox::node_sandbox_server::NodeSandbox},
 };
 
-use super::{Api, Replies, Reply, errors::OrStatus, files::check_path};
+use super::{
+    Api, Replies, Reply,
+    errors::OrStatus,
+    files::{check_path, finish},
+};
 
 /// What the helper provides, and the capabilities of each provider.
 const PROVIDERS: [(&str, &[&str]); 2] = [("process", &["process", "pty"]), ("file", &["file", "archive"])];
@@ -25,11 +29,13 @@ impl NodeSandbox for Api {
     type DownloadArchiveStream = Replies<pb::DownloadArchiveResponse>;
 
     async fn exec(&self, request: Request<pb::ExecRequest>) -> Reply<pb::ExecResponse> {
-        self.run_to_the_end(request.into_inner()).await.map(Response::new)
+        let is_detached = request.metadata().contains_key(DETACHED);
+        self.run_to_the_end(request.into_inner(), is_detached).await.map(Response::new)
     }
 
     async fn process(&self, request: Request<Streaming<pb::ProcessRequest>>) -> Reply<Self::ProcessStream> {
-        self.run_process(request.into_inner()).await.map(Response::new)
+        let is_detached = request.metadata().contains_key(DETACHED);
+        self.run_process(request.into_inner(), is_detached).await.map(Response::new)
     }
 
     async fn read_output(&self, request: Request<pb::ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
@@ -42,9 +48,14 @@ impl NodeSandbox for Api {
         request: Request<pb::CapabilityStatusRequest>,
     ) -> Reply<pb::CapabilityStatusResponse> {
         let id = &request.get_ref().allocation_id;
-        self.sandbox(id)?;
-        let trouble = match tokio::time::timeout(ANSWER_TIME / 6, self.call(id, "/".into(), Call::Stat)).await
-        {
+        let sandbox = self.sandbox(id)?;
+        // Not by `call`, which would be answered from the kept files of one that has ended.
+        let ask = async {
+            let mut session = sandbox.open_session(false).await.or_status()?;
+            session.tell(&Message::Call { path: "/".into(), call: Call::Stat }).await.or_status()?;
+            finish(session).await
+        };
+        let trouble = match tokio::time::timeout(ANSWER_TIME / 6, ask).await {
             Ok(answered) => answered.err().map(|status| status.message().to_owned()),
             Err(_) => Some("the sandbox's helper does not answer".into()),
         };
@@ -163,15 +174,15 @@ impl NodeSandbox for Api {
         &self,
         request: Request<Streaming<pb::UploadArchiveRequest>>,
     ) -> Reply<pb::UploadArchiveResponse> {
-        let keep_links = request.metadata().contains_key(KEEP_LINKS);
-        done(self.upload(request.into_inner(), keep_links).await)
+        let options = copy::Options::read(request.metadata());
+        done(self.upload(request.into_inner(), options).await)
     }
 
     async fn download_archive(
         &self,
         request: Request<pb::DownloadArchiveRequest>,
     ) -> Reply<Self::DownloadArchiveStream> {
-        let keep_links = request.metadata().contains_key(KEEP_LINKS);
-        self.download(request.into_inner(), keep_links).await.map(Response::new)
+        let options = copy::Options::read(request.metadata());
+        self.download(request.into_inner(), options).await.map(Response::new)
     }
 }

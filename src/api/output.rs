@@ -3,7 +3,7 @@
 use std::{io::ErrorKind, sync::Arc};
 
 use futures_util::{StreamExt, stream};
-use node::Sandbox;
+use node::{Sandbox, Visit};
 use runtime::output_pin::Pin;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
@@ -21,6 +21,7 @@ struct Reader {
     cursor: u64,
     follow: bool,
     pin: Option<Pin>,
+    _visit: Visit,
 }
 
 impl Reader {
@@ -78,6 +79,7 @@ impl Api {
         let is_attached = request.metadata().contains_key(ATTACHED);
         let ReadOutputRequest { allocation_id, cursor, follow } = request.into_inner();
         let sandbox = self.sandbox(&allocation_id)?;
+        let _visit = sandbox.visits.begin();
         let cursor = if cursor.is_empty() {
             Some(0)
         } else {
@@ -88,7 +90,7 @@ impl Api {
         let pinning = sandbox.clone();
         // Without the pin, as on a full disk, the reader is told of what it misses.
         let pin = CALLS.run(move || is_attached.then(|| pinning.pin_output(cursor).ok()?)?).await;
-        let reader = Reader { activity: sandbox.watch_activity(), sandbox, cursor, follow, pin };
+        let reader = Reader { activity: sandbox.watch_activity(), sandbox, cursor, follow, pin, _visit };
         let batches = stream::unfold(Some(reader), |reader| async {
             let mut reader = reader?;
             let (messages, more) = reader.next().await;

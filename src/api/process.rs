@@ -9,9 +9,9 @@ use std::{
 };
 
 use base::{signal, text::quoted};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use guest::protocol::{Message, Size, Workload};
-use model::sandbox::check_command;
+use model::sandbox::{Record, check_command, usage::RAISE_STORAGE};
 use node::session::{self, Requests, Session, SessionError};
 use tokio::{
     sync::{Mutex, Semaphore, mpsc},
@@ -25,7 +25,7 @@ use wire::pb::{
 };
 
 use super::{
-    Api, Replies,
+    Api, CALLS, Replies,
     errors::{IntoStatus, OrStatus},
 };
 
@@ -61,16 +61,21 @@ impl Api {
     pub(super) async fn run_process(
         &self,
         mut inputs: Streaming<pb::ProcessRequest>,
+        is_detached: bool,
     ) -> Result<Replies<pb::ProcessResponse>, Status> {
         let open = opening(&mut inputs).await?;
-        self.start_process(open, inputs).await
+        self.start_process(open, inputs, is_detached).await
     }
 
-    pub(super) async fn run_to_the_end(&self, request: pb::ExecRequest) -> Result<pb::ExecResponse, Status> {
+    pub(super) async fn run_to_the_end(
+        &self,
+        request: pb::ExecRequest,
+        is_detached: bool,
+    ) -> Result<pb::ExecResponse, Status> {
         let open =
             pb::ProcessOpen { spec: request.spec, allocation_id: request.allocation_id, initial_size: None };
         let (mut events, mut reply) =
-            (self.start_process(open, stream::empty()).await?, pb::ExecResponse::default());
+            (self.start_process(open, stream::empty(), is_detached).await?, pb::ExecResponse::default());
         let keep = |kept: &mut Vec<u8>, data: Vec<u8>| {
             let room = MAX_EXEC_OUTPUT_BYTES - kept.len();
             kept.extend(&data[..data.len().min(room)]);
@@ -99,12 +104,18 @@ impl Api {
         &self,
         open: pb::ProcessOpen,
         inputs: impl Stream<Item = Result<pb::ProcessRequest, Status>> + Send + Unpin + 'static,
+        is_detached: bool,
     ) -> Result<Replies<pb::ProcessResponse>, Status> {
         let pb::ExecSpec { argv, env, cwd, timeout_seconds, tty, user } = open.spec.unwrap_or_default();
         check_command(&argv, &env, &cwd, &user).map_err(Status::invalid_argument)?;
         if argv.is_empty() || timeout_seconds < 0 {
             return Err(Status::invalid_argument(
                 "a command needs an argv, and a time-out that is not negative",
+            ));
+        }
+        if is_detached && (tty || timeout_seconds > 0) {
+            return Err(Status::invalid_argument(
+                "a detached command can have neither a terminal nor a time-out",
             ));
         }
         let limit = (timeout_seconds > 0)
@@ -118,11 +129,34 @@ impl Api {
             terminal: tty.then(|| size(open.initial_size.unwrap_or_default())),
             secret_files: Vec::new(),
         };
-        let mut session = self.sandbox(&open.allocation_id)?.open_session(false).await.or_status()?;
-        session.start(workload).await.or_status()?;
+        let sandbox = self.sandbox(&open.allocation_id)?;
+        let mut session = sandbox.open_session(false).await.or_status()?;
+        if is_detached { session.detach(workload).await } else { session.start(workload).await }
+            .or_status()?;
         let (outbox, events) = mpsc::channel(2);
         tokio::spawn(attend(session, inputs, outbox, limit));
-        Ok(ReceiverStream::new(events).boxed())
+        let api = self.clone();
+        Ok(ReceiverStream::new(events)
+            .and_then(move |event| api.clone().explain_failure(sandbox.record(), event))
+            .boxed())
+    }
+
+    /// A program that fails on a full root cannot know which limit to name.
+    async fn explain_failure(
+        self,
+        record: Arc<Record>,
+        mut event: pb::ProcessResponse,
+    ) -> Result<pb::ProcessResponse, Status> {
+        if let Some(Output::Exit(exit)) = &mut event.payload
+            && exit.exit_code != 0
+            && exit.message.is_empty()
+        {
+            let complaint =
+                CALLS.run(move || self.node.machine.storage(&record)?.complaint(record.spec.storage_limit?));
+            exit.message =
+                complaint.await.map(|full| format!("{full}. To mend: {RAISE_STORAGE}")).unwrap_or_default();
+        }
+        Ok(event)
     }
 }
 

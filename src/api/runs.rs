@@ -6,7 +6,7 @@ use base::text::quoted;
 use futures_util::{StreamExt, stream};
 use image::{DockerConfig, Hold};
 use model::sandbox::{
-    self, Handover, Record, Spec,
+    self, EndReason, Handover, Record, Spec,
     mounts::{Mount, Source},
 };
 use node::Order;
@@ -172,7 +172,7 @@ impl RunControl for Api {
 
     async fn cancel_run(&self, request: Request<pb::CancelRunRequest>) -> Reply<pb::CancelRunResponse> {
         let sandbox = self.named_run(&request.get_ref().run_id)?;
-        let record = sandbox.stop(Duration::ZERO).await.map_err(internal)?;
+        let record = sandbox.stop(Duration::ZERO, EndReason::ClosedByClient).await.map_err(internal)?;
         Ok(reply(pb::CancelRunResponse { run: self.run(&record) }, [record.dialect()]))
     }
 }

@@ -19,20 +19,24 @@ use tonic_health::{
 use wire::{
     dialects::encoded_descriptors,
     pb::{
-        admin::node_admin_server::NodeAdminServer, agent::agent_server::AgentServer,
+        admin::node_admin_server::NodeAdminServer,
+        agent::{agent_server::AgentServer, sandboxes_server::SandboxesServer},
         environment::environment_control_server::EnvironmentControlServer,
-        lifecycle::node_lifecycle_server::NodeLifecycleServer, run::run_control_server::RunControlServer,
+        lifecycle::node_lifecycle_server::NodeLifecycleServer,
+        run::run_control_server::RunControlServer,
         sandbox::node_sandbox_server::NodeSandboxServer,
     },
 };
 
 use super::{Api, Caller, Socket, dialects, files::MAX_MESSAGE_BYTES, tls::Listener};
+use crate::metrics;
 
-const EVERYWHERE: [&str; 4] = [
+const EVERYWHERE: [&str; 5] = [
     EnvironmentControlServer::<Api>::NAME,
     RunControlServer::<Api>::NAME,
     NodeSandboxServer::<Api>::NAME,
     NodeAdminServer::<Api>::NAME,
+    SandboxesServer::<Api>::NAME,
 ];
 
 const LOCAL_ONLY: [&str; 2] = [AgentServer::<Api>::NAME, NodeLifecycleServer::<Api>::NAME];
@@ -100,6 +104,7 @@ impl Api {
             .add_service(RunControlServer::new(self.clone()))
             .add_service(node_sandbox(self.clone()))
             .add_service(NodeAdminServer::new(self.clone()))
+            .add_service(SandboxesServer::new(self.clone()))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
@@ -116,6 +121,7 @@ impl Api {
         routes
             .layer(middleware::from_fn(explain_unimplemented))
             .layer(middleware::from_fn_with_state(self.node.config.api.dialect, dialects::translate))
+            .layer(middleware::from_fn(count))
     }
 
     /// The node as a whole is serving when `/health` says so, and each service once it is ready.
@@ -136,6 +142,15 @@ impl Api {
             }
         }
     }
+}
+
+/// By how the reply begins: a stream that fails later is not counted again.
+async fn count(request: Request, next: Next) -> Response {
+    let method = dialects::method(request.uri().path());
+    let response = next.run(request).await;
+    let code = Status::from_header_map(response.headers()).map_or(Code::Ok, |status| status.code());
+    metrics::count_call(method.as_ref().map_or("other", |method| method.name()), code);
+    response
 }
 
 /// tonic answers a call that it does not know with a bare code.

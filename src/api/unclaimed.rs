@@ -13,6 +13,7 @@ use std::{
 };
 
 use base::lock;
+use model::sandbox::EndReason;
 use node::Sandbox;
 use tokio_util::sync::CancellationToken;
 
@@ -62,7 +63,7 @@ impl Unclaimed {
                 () = abandoned => {
                     tracing::warn!(sandbox = id, "cancelling sandbox {id}, whose client never asked after it: {MEND}");
                     all.cancelled.fetch_add(1, Ordering::Relaxed);
-                    sandbox.stop(Duration::ZERO).await.ok();
+                    sandbox.stop(Duration::ZERO, EndReason::ClosedByClient).await.ok();
                 }
             }
             lock(&all.runs).remove(id);

@@ -5,12 +5,14 @@ use std::{io::ErrorKind, path::PathBuf, time::Duration};
 use anyhow::{Result, anyhow};
 use model::config::{Config, DEFAULT_SOCKET};
 use tonic::{
-    Response, Status,
+    Code, Response, Status,
     transport::{Channel, Endpoint},
 };
 use wire::pb::{
-    agent::agent_client::AgentClient, environment::environment_control_client::EnvironmentControlClient,
-    run::run_control_client::RunControlClient, sandbox::node_sandbox_client::NodeSandboxClient,
+    agent::{agent_client::AgentClient, sandboxes_client::SandboxesClient},
+    environment::environment_control_client::EnvironmentControlClient,
+    run::run_control_client::RunControlClient,
+    sandbox::node_sandbox_client::NodeSandboxClient,
 };
 
 /// The exit code of `status` and `check`.
@@ -30,7 +32,11 @@ pub enum NoAgent {
     NotReachable { seen: String, advice: &'static str },
 }
 
-const SEE_THE_LOG: &str = "See `journalctl -u holdfast`, and try `sudo systemctl restart holdfast`";
+#[derive(Debug, thiserror::Error)]
+#[error("the running agent is older than this command, and lacks what it needs; restart the agent")]
+pub struct Unserved;
+
+const SEE_THE_LOG: &str = "See its log and restart it; under systemd, with `journalctl -u holdfast` and `sudo systemctl restart holdfast`";
 
 #[derive(Clone)]
 pub struct Client(Channel);
@@ -76,6 +82,10 @@ impl Client {
         AgentClient::new(self.0.clone())
     }
 
+    pub fn own_sandboxes(&self) -> SandboxesClient<Channel> {
+        SandboxesClient::new(self.0.clone())
+    }
+
     pub fn environments(&self) -> EnvironmentControlClient<Channel> {
         EnvironmentControlClient::new(self.0.clone())
     }
@@ -91,6 +101,10 @@ impl Client {
 
 /// The agent's own words for an error, or [`NoAgent`] if it was the connection that failed.
 pub fn explain(status: Status) -> anyhow::Error {
+    // Of the calls that these commands make, only those that an agent does not know fail in this way.
+    if status.code() == Code::Unimplemented {
+        return Unserved.into();
+    }
     if std::error::Error::source(&status).is_none() {
         return anyhow!(status.message().to_owned());
     }

@@ -8,7 +8,7 @@ use wire::pb::agent::SetDrainingRequest;
 
 use super::{
     client::{Client, answer},
-    ps, stop, terminal,
+    control, sandbox, terminal,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -33,7 +33,7 @@ async fn set(draining: bool) -> Result<Client> {
 pub async fn drain(arguments: Arguments) -> Result<u8> {
     let (client, began) = (set(true).await?, Instant::now());
     let running = async || {
-        anyhow::Ok(ps::list(&client, false).await?.into_iter().map(|row| row.id).collect::<Vec<_>>())
+        anyhow::Ok(sandbox::list(&client, false).await?.into_iter().map(|row| row.id).collect::<Vec<_>>())
     };
     let mut left = running().await?;
     while !left.is_empty() && arguments.wait.is_some_and(|limit| began.elapsed() < limit) {
@@ -41,7 +41,7 @@ pub async fn drain(arguments: Arguments) -> Result<u8> {
         left = running().await?;
     }
     if arguments.stop {
-        stop::all(&client, left, GRACE_SECONDS).await?;
+        control::stop_all(&client, left, GRACE_SECONDS).await?;
         left = running().await?;
     }
     terminal::print(&match left.len() {

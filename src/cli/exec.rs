@@ -1,7 +1,7 @@
 //! `holdfast exec`.
 
 use anyhow::{Context, Result};
-use tonic::{Code, Streaming};
+use tonic::{Code, Request, Streaming};
 use wire::pb::sandbox::{
     ExecExit, ExecSpec, OutputStream, ProcessOpen, ProcessResponse, ProcessSignal, process_request,
     process_response::Payload,
@@ -9,6 +9,7 @@ use wire::pb::sandbox::{
 
 use super::{
     client::{Client, explain},
+    control,
     input::{InputFlags, Sender},
     logs,
     run::CommandFlags,
@@ -28,17 +29,20 @@ pub struct Arguments {
     input: InputFlags,
     #[command(flatten)]
     flags: CommandFlags,
-    /// Kill the command after this many seconds, and exit with 124; 0 is no limit
-    #[arg(long, value_name = "SECONDS")]
+    /// Leave the command running, drop its output, and exit as soon as it has started
+    #[arg(short, long, conflicts_with_all = ["interactive", "tty", "timeout"])]
+    detach: bool,
+    /// Kill the command after this long, such as 90 or 10m, and exit with 124; 0 is no limit
+    #[arg(long, value_name = "TIME", value_parser = control::seconds)]
     timeout: Option<u32>,
-    /// The sandbox's id, or the start of it
+    /// The sandbox's name, its id, or the start of that
     id: String,
     /// The program and its arguments; no shell is involved
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
-pub async fn run(Arguments { input, flags, timeout, id, command }: Arguments) -> Result<u8> {
+pub async fn run(Arguments { input, flags, detach, timeout, id, command }: Arguments) -> Result<u8> {
     input.check()?;
     let spec = ExecSpec {
         argv: command,
@@ -50,6 +54,8 @@ pub async fn run(Arguments { input, flags, timeout, id, command }: Arguments) ->
     };
     let (sender, requests) =
         Sender::open(ProcessOpen { spec: Some(spec), allocation_id: id, initial_size: input.terminal() });
+    let mut requests = Request::new(requests);
+    detach.then(|| requests.metadata_mut().insert(wire::DETACHED, 1.into()));
     let events = match Client::connect().await?.sandboxes().process(requests).await {
         Err(status) if status.metadata().contains_key(wire::CANNOT_RUN) => {
             terminal::complain(status.message());

@@ -1,6 +1,9 @@
 //! `holdfast images`.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anyhow::Result;
 use base::{
@@ -9,7 +12,10 @@ use base::{
 };
 use serde::Serialize;
 use wire::pb::{
-    agent::{CachedImage, ListImagesRequest, PruneImagesRequest, RemoveImageRequest, RemovedImage},
+    agent::{
+        CachedImage, GetImportProgressResponse, ListImagesRequest, PruneImagesRequest, RemoveImageRequest,
+        RemovedImage,
+    },
     environment::DeleteEnvironmentRequest,
 };
 
@@ -17,6 +23,7 @@ use super::{
     client::{Client, answer},
     run, terminal,
 };
+use crate::status::Import;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -28,13 +35,16 @@ pub struct Arguments {
     command: Option<Command>,
 }
 
+#[derive(clap::Args)]
+pub struct Pull {
+    /// In any form that `holdfast run` takes
+    image: String,
+}
+
 #[derive(clap::Subcommand)]
 enum Command {
     /// Fetch an image into the cache, and print its digest
-    Pull {
-        /// In any form that `holdfast run` takes
-        image: String,
-    },
+    Pull(Pull),
     /// Remove images that no sandbox runs on
     #[command(alias = "remove")]
     Rm {
@@ -64,7 +74,7 @@ pub struct Row {
     idle_seconds: u64,
 }
 
-pub async fn list(client: &Client) -> Result<Vec<Row>> {
+fn rows(images: Vec<CachedImage>) -> Vec<Row> {
     let row =
         |CachedImage { id, names, format, size_bytes, last_used_unix_seconds, sandboxes, environments }| {
             let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
@@ -72,31 +82,37 @@ pub async fn list(client: &Client) -> Result<Vec<Row>> {
             let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
             Row { id, names, format, size_bytes, last_used_at, sandboxes, environments, idle_seconds }
         };
-    Ok(answer(client.agent().list_images(ListImagesRequest {})).await?.images.into_iter().map(row).collect())
+    images.into_iter().map(row).collect()
+}
+
+pub async fn list(client: &Client) -> Result<Vec<Row>> {
+    Ok(rows(answer(client.agent().list_images(ListImagesRequest {})).await?.images))
+}
+
+pub async fn pull(Pull { image }: Pull) -> Result<u8> {
+    let client = Client::connect().await?;
+    let environment = run::fetch_image(&client, &image, false).await?;
+    answer(
+        client.environments().delete_environment(DeleteEnvironmentRequest { environment_id: environment.id }),
+    )
+    .await?;
+    let resolved = environment.resolved_spec.and_then(|spec| spec.image_descriptor);
+    terminal::print(&printable(&resolved.unwrap_or_default().digest)).map(|()| 0)
 }
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     let client = Client::connect().await?;
     match arguments.command {
         None => {
-            let rows = list(&client).await?;
+            let listed = answer(client.agent().list_images(ListImagesRequest {})).await?;
+            let rows = rows(listed.images);
             terminal::print(&if arguments.json {
                 serde_json::to_string_pretty(&rows)?
             } else {
-                table(&rows)
+                table(&rows, listed.imports)
             })?;
         }
-        Some(Command::Pull { image }) => {
-            let environment = run::fetch_image(&client, &image, false).await?;
-            answer(
-                client
-                    .environments()
-                    .delete_environment(DeleteEnvironmentRequest { environment_id: environment.id }),
-            )
-            .await?;
-            let resolved = environment.resolved_spec.and_then(|spec| spec.image_descriptor);
-            terminal::print(&printable(&resolved.unwrap_or_default().digest))?;
-        }
+        Some(Command::Pull(which)) => return pull(which).await,
         Some(Command::Prune) => {
             match answer(client.agent().prune_images(PruneImagesRequest {})).await?.removed {
                 none if none.is_empty() => terminal::print("No image is unused.")?,
@@ -130,7 +146,7 @@ fn announce(removed: &[RemovedImage]) -> Result<()> {
     })
 }
 
-fn table(rows: &[Row]) -> String {
+fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> String {
     let heading = ["ID", "SIZE", "LAST USED", "NAME"].map(String::from);
     let lines = rows.iter().flat_map(|row| {
         let used = match (row.sandboxes.len(), row.environments.len()) {
@@ -148,5 +164,15 @@ fn table(rows: &[Row]) -> String {
             ]
         })
     });
-    terminal::table(&[heading].into_iter().chain(lines).collect::<Vec<_>>())
+    let imports =
+        imports.into_iter().map(|(image, GetImportProgressResponse { step, done_bytes, total_bytes })| {
+            let import = Import { image, step, done_bytes, total_bytes };
+            [
+                "-".into(),
+                "-".into(),
+                format!("importing: {}", import.progress()),
+                clip(&printable(&import.image), 200),
+            ]
+        });
+    terminal::table(&[heading].into_iter().chain(imports).chain(lines).collect::<Vec<_>>())
 }

@@ -1,15 +1,18 @@
-//! The command line: one file for each command.
+//! The command line: one file for each command, or for a few that are alike.
 
 mod check;
 mod client;
 mod context;
+mod control;
 mod cp;
 mod drain;
 mod egress;
 mod exec;
 mod executor;
+mod hints;
 mod images;
 mod input;
+mod inspect;
 mod internal;
 mod loader;
 mod logs;
@@ -19,9 +22,10 @@ mod probe;
 mod profile;
 mod ps;
 mod run;
+mod sandbox;
 mod serve;
+mod stats;
 mod status;
-mod stop;
 mod support_bundle;
 mod teardown;
 mod terminal;
@@ -55,14 +59,28 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Run a further command in a running sandbox
     Exec(exec::Arguments),
-    /// Copy files into or out of a running sandbox
+    /// Copy files into or out of a sandbox
     Cp(cp::Arguments),
     /// List sandboxes
     Ps(ps::Arguments),
     /// Print a sandbox's output
     Logs(logs::Arguments),
     /// Stop sandboxes
-    Stop(stop::Arguments),
+    Stop(control::Stop),
+    /// Kill sandboxes at once, or send their workloads a signal
+    Kill(control::Kill),
+    /// Wait for sandboxes to end, and print their exit codes
+    Wait(control::Ids),
+    /// Remove ended sandboxes' records, output and kept files
+    Rm(control::Remove),
+    /// Change the timeout or the idle timeout of running sandboxes
+    Extend(control::Extend),
+    /// Print all that is known of sandboxes, as JSON
+    Inspect(inspect::Arguments),
+    /// Show the CPU, memory, storage and network that sandboxes use
+    Stats(stats::Arguments),
+    /// Fetch an image into the cache, and print its digest
+    Pull(images::Pull),
     /// Explain egress: what was allowed and denied, what a policy would do, and the rules that it lacks
     #[command(subcommand)]
     Egress(egress::Command),
@@ -95,11 +113,15 @@ const BROKEN_PIPE: u8 = 141;
 
 pub fn main() -> ExitCode {
     // `run` and `exec` pass a program's exit code on, so their own failures need a code that stands apart.
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "exec");
+    let first_word = std::env::args_os().nth(1).unwrap_or_default();
+    let is_run = first_word == "run" || first_word == "exec";
     let (usage, failure) = if is_run { (run::NOT_STARTED, run::NOT_STARTED) } else { (2, 1) };
     let result = match Arguments::try_parse() {
         Ok(arguments) => dispatch(arguments.command),
-        Err(error) => error.print().map(|()| if error.use_stderr() { usage } else { 0 }).map_err(Into::into),
+        Err(error) => {
+            let error = hints::improve(error, &Arguments::command(), &first_word.to_string_lossy());
+            error.print().map(|()| if error.use_stderr() { usage } else { 0 }).map_err(Into::into)
+        }
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
@@ -124,7 +146,14 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Loader(arguments) => loader::run(arguments),
         Command::Ps(arguments) => as_client(ps::run(arguments)),
         Command::Logs(arguments) => as_client(logs::run(arguments)),
-        Command::Stop(arguments) => as_client(stop::run(arguments)),
+        Command::Stop(arguments) => as_client(control::stop(arguments)),
+        Command::Kill(arguments) => as_client(control::kill(arguments)),
+        Command::Wait(arguments) => as_client(control::wait(arguments)),
+        Command::Rm(arguments) => as_client(control::remove(arguments)),
+        Command::Extend(arguments) => as_client(control::extend(arguments)),
+        Command::Inspect(arguments) => as_client(inspect::run(arguments)),
+        Command::Stats(arguments) => as_client(stats::run(arguments)),
+        Command::Pull(arguments) => as_client(images::pull(arguments)),
         Command::Egress(command) => as_client(egress::run(command)),
         Command::Images(arguments) => as_client(images::run(arguments)),
         Command::Check(arguments) => as_client(check::run(arguments)),

@@ -16,7 +16,7 @@ use flate2::{Compression, write::GzEncoder};
 use host::{clock, layout, mount, tool};
 use model::config::Config;
 
-use super::{check, client::Client, images, ps, status, terminal};
+use super::{check, client::Client, images, sandbox, status, terminal};
 
 const CONTENTS: &str = "\
 A holdfast support bundle. A file that could not be made says why.
@@ -83,7 +83,8 @@ async fn from_the_agent() -> Vec<Part> {
     let (Ok(_), Ok(client)) = (&status, Client::connect().await) else {
         return vec![("status.json", status)];
     };
-    let sandboxes = ps::list(&client, true).await.map(|rows| rows.into_iter().map(ps::Row::without_command));
+    let sandboxes =
+        sandbox::list(&client, true).await.map(|rows| rows.into_iter().map(sandbox::Row::without_command));
     vec![
         ("status.json", status),
         ("check.json", check::fetch(false).await.and_then(|report| json(&report))),

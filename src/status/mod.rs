@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
+use base::quantity::format_bytes;
 use cluster::{
     control_plane::{Link, target},
     kubernetes::{Kubernetes, Publisher},
@@ -39,6 +40,8 @@ pub struct Status {
     pub capabilities: Vec<Capability>,
     pub capacity: Capacity,
     pub sandboxes: Sandboxes,
+    /// The images that are being imported now.
+    pub imports: Vec<Import>,
     /// Absent while `warm_pool.size` is 0.
     pub warm_pool: Option<WarmPool>,
     /// Absent on a stand-alone node.
@@ -96,6 +99,26 @@ pub struct Sandboxes {
     pub starting: usize,
     pub active: usize,
     pub stopped: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Import {
+    pub image: String,
+    pub step: String,
+    pub done_bytes: u64,
+    /// Of this step. Zero if it is not known.
+    pub total_bytes: u64,
+}
+
+impl Import {
+    pub fn progress(&self) -> String {
+        match (self.done_bytes, self.total_bytes) {
+            (0, 0) => self.step.clone(),
+            (done, 0) => format!("{}, {}", self.step, format_bytes(done)),
+            (done, total) => format!("{}, {} of {}", self.step, format_bytes(done), format_bytes(total)),
+        }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -240,6 +263,7 @@ impl Status {
                 slots: room.slots,
             },
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
+            imports: machine.images.under_way().into_iter().map(import).collect(),
             warm_pool: Some(node.config.warm_pool.size).filter(|size| *size > 0).map(|size| WarmPool {
                 size,
                 ready: node.sandboxes.ready_in_pool(),
@@ -262,6 +286,10 @@ impl Status {
             snapshot: wire::to_json(wire::capability::SNAPSHOT_TYPE, &wire::capability::snapshot(&snapshot))?,
         })
     }
+}
+
+fn import((image, image::Step { name, done_bytes, total_bytes }): (String, image::Step)) -> Import {
+    Import { image, step: name, done_bytes, total_bytes }
 }
 
 fn capability(observation: &Observation, snapshot: &Snapshot, required: bool) -> Capability {

@@ -127,6 +127,17 @@ class Agent:
     def sandbox(self, sandbox_id):
         return next(sandbox for sandbox in self.ps("--all") if sandbox["id"] == sandbox_id)
 
+    def inspect(self, sandbox):
+        done = self.cli("inspect", sandbox)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)[0]
+
+    def shell(self, sandbox, script, *flags):
+        """The output of a further command, which must succeed."""
+        done = self.cli("exec", *flags, sandbox, "sh", "-ec", script)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
     def images(self):
         return json.loads(self.cli("images", "--json").stdout)
 

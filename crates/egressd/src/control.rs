@@ -62,6 +62,9 @@ pub struct Status {
     pub uid: u32,
     #[serde(default = "first_features")]
     pub features: Features,
+    /// How many attempts it has denied, and how many allowed. The first release's does not count them.
+    #[serde(default)]
+    pub verdicts: Option<[u64; 2]>,
 }
 
 fn first_features() -> Features {
@@ -70,6 +73,6 @@ fn first_features() -> Features {
 
 impl Status {
     pub fn new(gateway: Option<u64>, uid: u32) -> Self {
-        Self { gateway, uid, features: Features::of(FEATURES) }
+        Self { gateway, uid, features: Features::of(FEATURES), verdicts: Some(crate::log::verdicts()) }
     }
 }

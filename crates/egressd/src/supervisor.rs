@@ -90,6 +90,12 @@ impl Supervisor {
         )
     }
 
+    /// How many attempts it has denied, and how many allowed, if it says so at once.
+    pub fn verdicts(&self) -> Option<[u64; 2]> {
+        const BRIEF_TIME: Duration = Duration::from_secs(1);
+        channel::call::<Status>(&self.socket(), VERSION, &Request::Ping, &[], BRIEF_TIME).ok()?.0.verdicts
+    }
+
     /// Makes sure that egressd runs, and knows every sandbox and the host's present resolvers.
     pub fn ensure(&self) -> Result<()> {
         let wiring = self.network.wiring()?;

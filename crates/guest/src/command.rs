@@ -2,9 +2,9 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     sync::{
-        Arc, Mutex,
+        Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -12,7 +12,7 @@ use std::{
 use super::{
     codec::Bytes,
     defaults::Defaults,
-    launch,
+    launch::{self, Child},
     protocol::{Message, Workload},
     refusal::{Explain, Result},
     streams::{self, Outputs},
@@ -27,35 +27,49 @@ const SIGWINCH: i32 = 28;
 
 /// The command is the first to die, and the session must not end with it while others are left.
 static KILLING: Mutex<()> = Mutex::new(());
+/// What a command that has finished leaves in the background is meant to stay.
+static IS_OVER: AtomicBool = AtomicBool::new(false);
 
-pub fn run(
-    mut workload: Workload,
-    defaults: &Defaults,
-    mut reserve: ThreadReserve,
-    main: &mut File,
-    mut side: File,
-) -> Result<()> {
+fn start(mut workload: Workload, defaults: &Defaults) -> Result<Child> {
     let inherited = std::env::vars_os()
         .filter_map(|(name, value)| Some(format!("{}={}", name.to_str()?, value.to_str()?)));
     workload.env = inherited.chain(workload.env).collect();
     workload.cwd = defaults.cwd.join(&workload.cwd).display().to_string();
     let account = launch::account(if workload.user.is_empty() { &defaults.user } else { &workload.user })?;
+    launch::launch(&workload, account, false)
+}
+
+/// Reports success as soon as the command runs. It then belongs to nobody, and PID 1 reaps it.
+pub fn detach(workload: Workload, defaults: &Defaults, main: &mut File) -> Result<()> {
+    let child = start(Workload { has_input: false, ..workload }, defaults)?;
+    Message::Started.write(main).and_then(|()| Message::Exited { code: 0 }.write(main))?;
+    Outputs::new(child.outputs).discard()?;
+    std::process::exit(0)
+}
+
+pub fn run(
+    workload: Workload,
+    defaults: &Defaults,
+    mut reserve: ThreadReserve,
+    main: &mut File,
+    mut side: File,
+) -> Result<()> {
     // All that the command starts then stays below this process, where it can be found.
     sys::adopt_orphans().ok();
-    let child = launch::launch(&workload, account)?;
+    let has_terminal = workload.terminal.is_some();
+    let child = start(workload, defaults)?;
 
-    let (pid, is_over) = (child.pid, Arc::new(AtomicBool::new(false)));
+    let pid = child.pid;
     let attend = || -> io::Result<_> {
         let (ended, end) = io::pipe()?;
-        let (from, is_terminal, was_over) = (main.try_clone()?, child.terminal.is_some(), is_over.clone());
+        let from = main.try_clone()?;
         child
             .input
-            .map(|input| reserve.start(move || streams::feed(from, input, is_terminal)))
+            .map(|input| reserve.start(move || streams::feed(from, input, has_terminal)))
             .transpose()?;
         reserve.start(move || {
             obey(&mut side, pid, child.terminal.as_ref());
-            // What a command that has finished leaves in the background is meant to stay.
-            if !was_over.load(Ordering::SeqCst) {
+            if !IS_OVER.load(Ordering::SeqCst) {
                 kill_all(pid);
                 std::process::exit(1);
             }
@@ -65,8 +79,9 @@ pub fn run(
             let mut end = Some(end);
             while let Ok((reaped, code)) = sys::wait_for_any_child() {
                 if reaped == pid {
+                    IS_OVER.store(true, Ordering::SeqCst);
                     report.send(code).ok();
-                    end.take().map(|mut end| end.write(b"."));
+                    end.take().map(|end| streams::note_end(&end, has_terminal || code > 128));
                 }
             }
         })?;
@@ -81,11 +96,15 @@ pub fn run(
             _ => Message::Stderr { bytes: Bytes(bytes.to_vec()) }.write(main),
         })
     });
-    relayed.inspect_err(|_| kill_all(pid))?;
+    if let Err(error) = relayed {
+        if !IS_OVER.load(Ordering::SeqCst) {
+            kill_all(pid);
+        }
+        return Err(error.into());
+    }
     drop(KILLING.lock());
-    is_over.store(true, Ordering::SeqCst);
     Message::Exited { code: code.recv().unwrap_or(1) }.write(main)?;
-    if workload.terminal.is_none() {
+    if !has_terminal {
         outputs.discard()?;
     }
     std::process::exit(0)
@@ -96,7 +115,7 @@ pub fn obey(side: &mut File, pid: i32, terminal: Option<&File>) {
     while let Ok(message) = Message::read(side) {
         match (message, terminal) {
             (Message::Signal { signal }, _) => sys::send_signal(-pid, signal),
-            (Message::Kill, _) => kill_all(pid),
+            (Message::Kill, _) if !IS_OVER.load(Ordering::SeqCst) => kill_all(pid),
             (Message::Resize { size }, Some(terminal)) => {
                 sys::resize_terminal(terminal, size).ok();
                 if !sys::signals_resizes(terminal) {

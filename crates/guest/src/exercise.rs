@@ -21,6 +21,8 @@ pub enum Step {
     Fill(String, usize),
     /// Creates up to this many empty files in a new directory.
     Create(String, usize),
+    /// Appends 1, 2 and 3 to a new file through two names in turn, and replies with what the first then holds.
+    Link(String),
     /// Sends these bytes, and takes the first that come back.
     Tcp(SocketAddr, Vec<u8>),
     Udp(SocketAddr, Vec<u8>),
@@ -57,6 +59,7 @@ impl Step {
             ["touch", bytes] => Self::Touch(bytes.parse().ok()?),
             ["fill", path, bytes] => Self::Fill(path.into(), bytes.parse().ok()?),
             ["create", path, count] => Self::Create(path.into(), count.parse().ok()?),
+            ["link", path] => Self::Link(path.into()),
             ["tcp", to, bytes] => Self::Tcp(to.parse().ok()?, unhex(bytes)?),
             ["udp", to, bytes] => Self::Udp(to.parse().ok()?, unhex(bytes)?),
             _ => return None,
@@ -77,6 +80,7 @@ impl Step {
                     (0..*count).try_for_each(|n| File::create(format!("{dir}/{n}")).map(|_| progress += 1))
                 })
                 .map(|()| None),
+            Self::Link(path) => write_through_links(path, &mut reply).map(Some),
             Self::Tcp(to, bytes) => TcpStream::connect_timeout(to, PATIENCE).and_then(|mut stream| {
                 stream.set_read_timeout(Some(PATIENCE))?;
                 stream.write_all(bytes)?;
@@ -113,6 +117,18 @@ fn exchange_datagram(to: SocketAddr, bytes: &[u8], reply: &mut [u8]) -> io::Resu
     }
 }
 
+fn write_through_links(first: &str, reply: &mut [u8]) -> io::Result<usize> {
+    let second = &format!("{first}.link");
+    let append = |path: &str, byte| File::options().append(true).create(true).open(path)?.write_all(&[byte]);
+    append(first, b'1')?;
+    fs::hard_link(first, second)?;
+    // gVisor learns a name's size when it first looks the name up.
+    fs::metadata(second)?;
+    append(first, b'2').and_then(|()| append(second, b'3'))?;
+    let length = File::open(first)?.read(reply)?;
+    fs::remove_file(first).and(fs::remove_file(second)).map(|()| length)
+}
+
 fn fill(path: &str, bytes: usize, written: &mut usize) -> io::Result<()> {
     let block = vec![0xa5; 64 << 10];
     let mut file = File::create(path)?;
@@ -133,6 +149,7 @@ impl fmt::Display for Step {
             Self::Touch(bytes) => write!(f, "touch {bytes}"),
             Self::Fill(path, bytes) => write!(f, "fill {path} {bytes}"),
             Self::Create(path, count) => write!(f, "create {path} {count}"),
+            Self::Link(path) => write!(f, "link {path}"),
             Self::Tcp(to, bytes) => write!(f, "tcp {to} {}", hex(bytes)),
             Self::Udp(to, bytes) => write!(f, "udp {to} {}", hex(bytes)),
         }

@@ -26,9 +26,12 @@ pub struct Files<'a> {
     pub channel: &'a mut File,
 }
 
+fn describe(path: &Path) -> Result<Entry> {
+    Ok(describe_as(path, path, &path.symlink_metadata().on("find", path)?))
+}
+
 /// `name` is what the entry is to be called.
-pub fn describe(path: &Path, name: &Path) -> Result<Entry> {
-    let found = path.symlink_metadata().on("find", path)?;
+pub fn describe_as(path: &Path, name: &Path, found: &Metadata) -> Entry {
     let kind = match found.file_type() {
         kind if kind.is_file() => Kind::File,
         kind if kind.is_dir() => Kind::Directory,
@@ -38,14 +41,14 @@ pub fn describe(path: &Path, name: &Path) -> Result<Entry> {
     let target = found.is_symlink().then(|| fs::read_link(path).ok()).flatten().unwrap_or_default();
     let bytes = |path: &Path| Bytes(path.as_os_str().as_bytes().into());
     let mtime_ns = found.mtime().saturating_mul(1_000_000_000).saturating_add(found.mtime_nsec());
-    Ok(Entry {
+    Entry {
         path: bytes(name),
         kind,
         size: found.len(),
         mode: found.mode() & 0o7777,
         mtime_ns,
         target: bytes(&target),
-    })
+    }
 }
 
 pub fn names_in(dir: &Path) -> Result<Vec<std::ffi::OsString>> {
@@ -55,7 +58,7 @@ pub fn names_in(dir: &Path) -> Result<Vec<std::ffi::OsString>> {
     Ok(names)
 }
 
-pub fn time(ns: i64) -> SystemTime {
+fn time(ns: i64) -> SystemTime {
     let distance = Duration::from_nanos(ns.unsigned_abs());
     if ns < 0 { UNIX_EPOCH - distance } else { UNIX_EPOCH + distance }
 }
@@ -72,19 +75,27 @@ pub fn open_regular(path: &Path, options: &mut fs::OpenOptions) -> Result<File> 
     }
 }
 
+/// To replace /bin, where that is a link, would take away all that is reached through it.
+pub fn keep_link_to_dir(path: &Path) -> Result<()> {
+    if path.is_symlink() && path.is_dir() {
+        return refuse(EISDIR, format!("{path:?} is a link to a directory, and is not replaced"));
+    }
+    Ok(())
+}
+
 fn is_same(a: &Metadata, b: &Metadata) -> bool {
     (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
 impl Files<'_> {
-    pub fn call(&mut self, path: &str, call: Call) -> Result<()> {
-        let path = &self.defaults.cwd.join(path);
+    /// Any but the calls on whole trees.
+    pub fn call(&mut self, path: &Path, call: Call) -> Result<()> {
         match call {
-            Call::Stat => self.send(describe(path, path)?),
+            Call::Stat => self.send(describe(path)?),
             Call::List => {
                 // One that has gone since the listing is left out.
                 let entries = names_in(path)?.into_iter().map(|name| path.join(name));
-                entries.filter_map(|path| describe(&path, &path).ok()).try_for_each(|entry| self.send(entry))
+                entries.filter_map(|path| describe(&path).ok()).try_for_each(|entry| self.send(entry))
             }
             Call::Read => self.send_content(open_regular(path, File::options().read(true))?, path).map(drop),
             Call::Write { parents } => self.write(path, parents),
@@ -103,9 +114,11 @@ impl Files<'_> {
             }
             Call::Move { to, overwrite } => {
                 let to = &self.defaults.cwd.join(to);
-                check_pair(path, to, overwrite)?;
+                if !check_pair(path, to, overwrite)?.is_symlink() {
+                    keep_link_to_dir(to)?;
+                }
                 match fs::rename(path, to) {
-                    // Between mounts, and for a directory of the image.
+                    // Between mounts.
                     Err(error) if error.raw_os_error() == Some(EXDEV) => {
                         to.symlink_metadata().map_or(Ok(()), |_| remove(to, false))?;
                         self.copy(path, to, true).and_then(|()| remove(path, true))
@@ -122,8 +135,9 @@ impl Files<'_> {
                 file.and_then(|file| file.set_modified(mtime_ns.map_or_else(SystemTime::now, time)))
                     .on("touch", path)
             }
-            Call::Upload { parents, overwrite } => self.upload(path, parents, overwrite),
-            Call::Download => self.download(path),
+            Call::Upload { .. } | Call::Import { .. } | Call::Download | Call::Export { .. } => {
+                Err(malformed().into())
+            }
         }
     }
 
@@ -181,6 +195,9 @@ impl Files<'_> {
     fn copy(&self, from: &Path, to: &Path, is_move: bool) -> Result<()> {
         let found = from.symlink_metadata().on("find", from)?;
         let in_the_way = to.symlink_metadata().ok();
+        if !found.is_symlink() {
+            keep_link_to_dir(to)?;
+        }
         if found.is_dir() {
             if !in_the_way.is_some_and(|there| there.is_dir()) {
                 fs::create_dir(to).on("create", to)?;

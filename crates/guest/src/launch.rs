@@ -48,26 +48,28 @@ fn connect(command: &mut Command, workload: &Workload) -> io::Result<Child> {
     }
     let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
     let (their_stdin, stdin) = workload.has_input.then(io::pipe).transpose()?.unzip();
-    command
-        .stdin(their_stdin.map_or_else(Stdio::null, Stdio::from))
-        .stdout(their_stdout)
-        .stderr(their_stderr);
+    let nothing =
+        || File::options().read(true).write(true).open("/dev/null").map_or(Stdio::null(), Stdio::from);
+    command.stdin(their_stdin.map_or_else(nothing, Stdio::from)).stdout(their_stdout).stderr(their_stderr);
     command.process_group(0);
     Ok(Child { pid: 0, input: stdin.map(file), outputs: vec![file(stdout), file(stderr)], terminal: None })
 }
 
 /// No other thread may be making files meanwhile.
-pub fn launch(workload: &Workload, account: Account) -> Result<Child> {
+pub fn launch(workload: &Workload, account: Account, as_pid_one: bool) -> Result<Child> {
     let Some(program) = workload.argv.first() else {
         return refuse(ENOENT, "there is no command to run".into());
     };
     if !Path::new(&workload.cwd).is_dir() {
         return refuse(ENOTDIR, format!("the working directory {:?} does not exist", workload.cwd));
     }
-    if let Some(child) = launch_without_fork(program, workload, &account) {
+    if !as_pid_one && let Some(child) = launch_without_fork(program, workload, &account) {
         return Ok(child);
     }
     let (mut command, child) = prepare(program.as_ref(), workload, &account)?;
+    if as_pid_one {
+        sys::make_pid_one(&mut command).while_trying("make the workload PID 1")?;
+    }
     sys::run_as(command.current_dir(&workload.cwd), account.uid, account.gid, account.groups);
     let spawned = match command.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

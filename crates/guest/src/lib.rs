@@ -5,33 +5,39 @@
 //! standard library and `super::` paths. It shares a sandbox with the workload, so the agent
 //! relies on nothing that it says for enforcement.
 
+mod call;
 mod codec;
 mod command;
 mod defaults;
 pub mod exercise;
+mod export;
 mod files;
+mod import;
 mod init;
+pub mod kept;
 mod launch;
 mod paths;
 pub mod protocol;
 mod refusal;
 mod session;
+pub mod sparse;
 mod streams;
 mod sys;
 mod thread_reserve;
-mod tree;
 mod user;
 
 use std::process::exit;
 
-pub use paths::{PATH, SECRETS, TMP_PLACEHOLDER};
+pub use init::NO_INIT;
+pub use paths::{PATH, RESERVED, SECRETS, TMP_PLACEHOLDER};
 
 pub fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let ended = match arguments.split_first().map(|(first, rest)| (first.as_str(), rest)) {
         Some((exercise::ARGUMENT, steps)) => return exercise::perform(steps, |line| println!("{line}")),
         Some((session::ARGUMENT, rest)) => session::run(rest).map(|()| 0),
-        _ => init::supervise(),
+        Some((kept::ARGUMENT, [cwd])) => kept::run(cwd).map(|()| 0),
+        other => init::supervise(matches!(other, Some((NO_INIT, [])))),
     };
     exit(ended.unwrap_or_else(|error| {
         eprintln!("holdfast guest helper: {error}");

@@ -6,3 +6,5 @@ pub const PATH: &str = "/.holdfast/init";
 pub const TMP_PLACEHOLDER: &str = "/tmp/.holdfast";
 /// A tmpfs, so that no secret is written to the sandbox's disk.
 pub const SECRETS: &str = "/.holdfast/secrets";
+/// gVisor's own filesystems, and the helper's directory. None of it is the sandbox's files.
+pub const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", "/.holdfast"];

@@ -23,7 +23,10 @@ pub mod feature {
     /// Commands and file calls.
     pub const SESSIONS: &str = "sessions";
     pub const CANNOT_RUN: &str = "cannot-run";
-    pub const ALL: [&str; 2] = [SESSIONS, CANNOT_RUN];
+    /// `Export` and `Import`.
+    pub const EXACT_COPIES: &str = "exact-copies";
+    pub const DETACH: &str = "detach";
+    pub const ALL: [&str; 4] = [SESSIONS, CANNOT_RUN, EXACT_COPIES, DETACH];
 }
 
 wire! {
@@ -65,8 +68,10 @@ wire! {
         2 => Directory,
         3 => Symlink,
         4 => Other,
-        /// To an earlier entry of the same upload.
+        /// To an earlier entry of the same tree.
         5 => HardLink,
+        /// Only in `Export` and `Import`.
+        6 => Fifo,
     }
 }
 
@@ -99,6 +104,11 @@ wire! {
         /// Followed by entries, each file's with its data, and `Done`.
         11 => Upload { parents: bool, overwrite: bool },
         12 => Download,
+        /// As `Download`, with owners, hard links and FIFOs. The path itself is a link unless `follow`.
+        13 => Export { follow: bool },
+        /// As `Upload` with `overwrite`, but it keeps owners, times and holes, and replaces no file by a directory.
+        /// With `follow`, a file goes where a link that is in its place leads.
+        14 => Import { follow: bool },
     }
 }
 
@@ -130,6 +140,10 @@ wire! {
         16 => Execute { workload: Workload },
         /// A refusal whose cause is the program itself, and not its user, its directory or the sandbox.
         17 => CannotRun { errno: i32, cause: String },
+        /// Of the entries that follow, in `Export` and `Import`.
+        18 => Owner { uid: u32, gid: u32 },
+        /// As `Execute`, but the command is left to run, and its output is dropped. Needs [`feature::DETACH`].
+        19 => Detach { workload: Workload },
     }
 }
 
@@ -185,7 +199,7 @@ mod tests {
         }
 
         #[test]
-        fn any_bytes_are_a_message_or_an_error(kind in 0..19_u8, rest: Vec<u8>) {
+        fn any_bytes_are_a_message_or_an_error(kind in 0..21_u8, rest: Vec<u8>) {
             if let Ok(message) = Message::parse(&[&[kind][..], &rest].concat()) {
                 assert_eq!(message.frame().unwrap().len(), 5 + rest.len());
             }

@@ -11,6 +11,7 @@ pub const EXDEV: i32 = 18;
 pub const ENOTDIR: i32 = 20;
 pub const EISDIR: i32 = 21;
 pub const EINVAL: i32 = 22;
+pub const EROFS: i32 = 30;
 
 #[derive(Debug)]
 pub struct Refusal {

@@ -6,12 +6,12 @@ use std::{
     io,
     os::fd::{AsFd, OwnedFd},
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use super::{
-    command,
+    call, command,
     defaults::Defaults,
-    files::Files,
     protocol::{Message, Workload, malformed},
     refusal::{EINVAL, Explain, Refusal, Result, refuse},
     sys,
@@ -46,16 +46,24 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
 /// Returns the last message.
 fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message> {
     // A session may be opened ahead of its call. A change of user would have to interrupt every thread.
-    let is_early = || sys::readable(&[main.as_fd()], false).is_ok_and(|ready| ready == [false]);
+    let is_early =
+        || sys::readable(&[main.as_fd()], Some(Duration::ZERO)).is_ok_and(|ready| ready == [false]);
     let mut reserve = ThreadReserve::gather(command::THREADS, || defaults.owner == (0, 0) && is_early());
+    let blaming_the_program = |ran| match ran {
+        Err(Refusal { errno, cause, is_of_program: true }) => Ok(Message::CannotRun { errno, cause }),
+        ran => ran.map(|()| Message::Done),
+    };
     match Message::read(main) {
         Ok(Message::Start { workload }) => {
             command::run(workload, defaults, reserve, main, side).map(|()| Message::Done)
         }
-        Ok(Message::Execute { workload }) => match command::run(workload, defaults, reserve, main, side) {
-            Err(Refusal { errno, cause, is_of_program: true }) => Ok(Message::CannotRun { errno, cause }),
-            ran => ran.map(|()| Message::Done),
-        },
+        Ok(Message::Execute { workload }) => {
+            blaming_the_program(command::run(workload, defaults, reserve, main, side))
+        }
+        Ok(Message::Detach { workload }) => {
+            drop(reserve);
+            blaming_the_program(command::detach(workload, defaults, main))
+        }
         Ok(Message::Call { path, call }) => {
             // With no thread to spare, a call that nobody waits for just runs to its end.
             reserve
@@ -65,7 +73,7 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message
                 })
                 .ok();
             drop(reserve);
-            Files { defaults, channel: main }.call(&path, call).map(|()| Message::Done)
+            call::serve(defaults, main, &path, call).map(|()| Message::Done)
         }
         _ => refuse(EINVAL, "this sandbox was started by an older holdfast, which lacks that call".into()),
     }

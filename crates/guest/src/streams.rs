@@ -2,9 +2,10 @@
 
 use std::{
     fs::File,
-    io::{self, ErrorKind, PipeReader, Read, Write},
-    os::fd::AsFd,
+    io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write},
+    os::fd::{AsFd, BorrowedFd},
     thread::{Builder, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -12,13 +13,22 @@ use super::{
     sys,
 };
 
-/// The most that a pipe can hold.
-const MAX_PIPE_BYTES: usize = 1 << 20;
+/// How long output is waited for after a program's end. It is what `docker exec` allows.
+const LINGER: Duration = Duration::from_secs(2);
+/// The same where someone is waiting for the end: at a terminal, or after a signal.
+const BRIEF_LINGER: Duration = Duration::from_millis(100);
+/// Delivered after the end however slowly it is taken. A few pipes in a row hold no more.
+const LATE_BYTES: usize = 4 << 20;
 /// Ctrl-D.
 const END_OF_FILE: u8 = 4;
 
 pub fn thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
     Builder::new().stack_size(128 << 10).spawn(work)
+}
+
+/// Tells [`Outputs::pump`] that the program has ended.
+pub fn note_end(mut end: &PipeWriter, is_awaited: bool) -> io::Result<()> {
+    end.write_all(&[u8::from(is_awaited)])
 }
 
 /// Each with its place in the list that it came from.
@@ -29,48 +39,70 @@ impl Outputs {
         Self(files.into_iter().enumerate().collect())
     }
 
-    /// Passes on all that comes until `ended` can be read, and then what is waiting in the pipes. It
-    /// does not wait for their end, since a process in the background may keep them open for ever.
+    /// Passes on all that comes until [`note_end`] has been called, and then until the pipes close. A
+    /// `tee` may still have output to pass on, but a process in the background may keep them open for ever.
     pub fn pump(
         &mut self,
-        ended: &PipeReader,
+        mut ended: &PipeReader,
         mut sink: impl FnMut(usize, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
-            let waiting: Vec<_> =
-                [ended.as_fd()].into_iter().chain(self.0.iter().map(|(_, file)| file.as_fd())).collect();
-            let ready = sys::readable(&waiting, true)?;
-            if ready[0] {
+            let waiting: Vec<_> = self.descriptors().chain([ended.as_fd()]).collect();
+            let ready = sys::readable(&waiting, None)?;
+            if ready.last() == Some(&true) {
                 break;
             }
-            for at in (0..self.0.len()).rev().filter(|at| ready[at + 1]) {
-                match read(&self.0[at].1, &mut buffer) {
-                    Some(length) => sink(self.0[at].0, &buffer[..length])?,
-                    None => drop(self.0.remove(at)),
-                }
-            }
+            self.pass_on(&ready, &mut buffer, &mut sink)?;
         }
-        for (place, file) in &self.0 {
-            let mut drained = 0;
-            while drained < MAX_PIPE_BYTES
-                && sys::readable(&[file.as_fd()], false)?[0]
-                && let Some(length) = read(file, &mut buffer)
-            {
-                sink(*place, &buffer[..length])?;
-                drained += length;
+        let mut is_brief = [0];
+        ended.read_exact(&mut is_brief)?;
+        let linger = if is_brief == [0] { LINGER } else { BRIEF_LINGER };
+        let (began, mut waited, mut passed) = (Instant::now(), Duration::ZERO, 0);
+        // The time that a slow reader takes counts only against a process that writes on and on.
+        while !self.0.is_empty() && (passed < LATE_BYTES || began.elapsed() < linger) {
+            let asked = Instant::now();
+            let ready =
+                sys::readable(&self.descriptors().collect::<Vec<_>>(), Some(linger.saturating_sub(waited)))?;
+            waited += asked.elapsed();
+            if !ready.contains(&true) {
+                break;
             }
+            passed += self.pass_on(&ready, &mut buffer, &mut sink)?;
         }
         Ok(())
+    }
+
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.0.iter().map(|(_, file)| file.as_fd())
+    }
+
+    /// Reads once from each that is `ready`, and returns how much that was.
+    fn pass_on(
+        &mut self,
+        ready: &[bool],
+        buffer: &mut [u8],
+        mut sink: impl FnMut(usize, &[u8]) -> io::Result<()>,
+    ) -> io::Result<usize> {
+        let mut passed = 0;
+        for at in (0..self.0.len()).rev().filter(|at| ready[*at]) {
+            match read(&self.0[at].1, buffer) {
+                Some(length) => {
+                    sink(self.0[at].0, &buffer[..length])?;
+                    passed += length;
+                }
+                None => drop(self.0.remove(at)),
+            }
+        }
+        Ok(passed)
     }
 
     /// Reads until the pipes close, so that a process in the background gets no SIGPIPE.
     pub fn discard(mut self) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
         while !self.0.is_empty() {
-            let waiting: Vec<_> = self.0.iter().map(|(_, file)| file.as_fd()).collect();
-            let mut ready = sys::readable(&waiting, true)?.into_iter();
-            self.0.retain(|(_, file)| ready.next() != Some(true) || read(file, &mut buffer).is_some());
+            let ready = sys::readable(&self.descriptors().collect::<Vec<_>>(), None)?;
+            self.pass_on(&ready, &mut buffer, |_, _| Ok(()))?;
         }
         Ok(())
     }

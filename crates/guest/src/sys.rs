@@ -2,16 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::{CString, c_char},
     fs::File,
     io,
     os::{
         fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::{
+            ffi::OsStrExt,
             fs::OpenOptionsExt,
             process::{CommandExt, ExitStatusExt},
         },
     },
+    path::Path,
     process::{Command, ExitStatus},
+    time::Duration,
 };
 
 use super::protocol::Size;
@@ -58,6 +62,16 @@ unsafe extern "C" {
     safe fn setuid(uid: u32) -> i32;
     safe fn waitpid(pid: i32, status: &mut i32, options: i32) -> i32;
     safe fn setsid() -> i32;
+    safe fn unshare(flags: i32) -> i32;
+    fn mkfifo(path: *const c_char, mode: u32) -> i32;
+    fn mount(
+        source: *const c_char,
+        target: *const c_char,
+        kind: *const c_char,
+        flags: u64,
+        data: usize,
+    ) -> i32;
+    fn utimensat(dir: i32, path: *const c_char, times: &[[i64; 2]; 2], flags: i32) -> i32;
     fn ioctl(fd: i32, request: u64, ...) -> i32;
     fn poll(fds: *mut PollFd, count: usize, timeout: i32) -> i32;
     fn prctl(option: i32, ...) -> i32;
@@ -125,13 +139,14 @@ pub fn adopt_orphans() -> io::Result<()> {
     checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, 1_u64) }).map(drop)
 }
 
-/// For each, whether a read would not block. With `wait`, at least one is so.
-pub fn readable(fds: &[BorrowedFd<'_>], wait: bool) -> io::Result<Vec<bool>> {
+/// For each, whether a read would not block. It waits up to `limit` for one to be so.
+pub fn readable(fds: &[BorrowedFd<'_>], limit: Option<Duration>) -> io::Result<Vec<bool>> {
     const POLLIN: i16 = 1;
+    let millis = limit.map_or(-1, |limit| limit.as_millis().try_into().unwrap_or(i32::MAX));
     let mut polled: Vec<_> =
         fds.iter().map(|fd| PollFd { fd: fd.as_raw_fd(), events: POLLIN, returned: 0 }).collect();
     // SAFETY: the kernel writes within the `len` entries of a vector that nothing else refers to.
-    retrying(|| unsafe { poll(polled.as_mut_ptr(), polled.len(), if wait { -1 } else { 0 }) })?;
+    retrying(|| unsafe { poll(polled.as_mut_ptr(), polled.len(), millis) })?;
     Ok(polled.iter().map(|fd| fd.returned != 0).collect())
 }
 
@@ -215,4 +230,45 @@ pub fn run_as(command: &mut Command, uid: u32, gid: u32, groups: Vec<u32>) {
     // SAFETY: the closure allocates nothing. The one lock that its calls take is the C library's
     // list of threads, which `fork` itself resets in the child.
     unsafe { command.pre_exec(between_fork_and_exec) };
+}
+
+pub fn make_fifo(path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the string ends in a NUL, and outlives the call.
+    checked(unsafe { mkfifo(path.as_ptr(), 0o600) }).map(drop)
+}
+
+/// Of a link itself, and without opening anything.
+pub fn set_modified(path: &Path, mtime_ns: i64) -> io::Result<()> {
+    const AT_FDCWD: i32 = -100;
+    const AT_SYMLINK_NOFOLLOW: i32 = 0x100;
+    const NANOS: i64 = 1_000_000_000;
+    let (path, time) = (
+        CString::new(path.as_os_str().as_bytes())?,
+        [mtime_ns.div_euclid(NANOS), mtime_ns.rem_euclid(NANOS)],
+    );
+    // SAFETY: the string ends in a NUL and outlives the call, and a `struct timespec` is two 64-bit numbers.
+    checked(unsafe { utimensat(AT_FDCWD, path.as_ptr(), &[time; 2], AT_SYMLINK_NOFOLLOW) }).map(drop)
+}
+
+/// Makes `command` PID 1 of a new namespace, which /proc then shows. This thread's later children join
+/// it, and this thread can start no more threads. No program that it starts has CAP_SYS_ADMIN.
+pub fn make_pid_one(command: &mut Command) -> io::Result<()> {
+    const CLONE_NEWPID: i32 = 0x2000_0000;
+    const PR_CAPBSET_DROP: i32 = 24;
+    const CAP_SYS_ADMIN: u64 = 21;
+    const NOSUID_NODEV_NOEXEC: u64 = 2 | 4 | 8;
+    checked(unshare(CLONE_NEWPID))?;
+    // SAFETY: this option takes a number and no pointer.
+    checked(unsafe { prctl(PR_CAPBSET_DROP, CAP_SYS_ADMIN) })?;
+    let between_fork_and_exec = || {
+        // SAFETY: the strings are static and end in a NUL, and there is no data.
+        checked(unsafe {
+            mount(c"proc".as_ptr(), c"/proc".as_ptr(), c"proc".as_ptr(), NOSUID_NODEV_NOEXEC, 0)
+        })
+        .map(drop)
+    };
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(between_fork_and_exec) };
+    Ok(())
 }

@@ -261,9 +261,7 @@ impl Group {
             expected.push(("memory.oom.group", "1".into()));
             expected.extend(self.accounts_for_swap()?.then(|| ("memory.swap.max", "0".into())));
         }
-        expected.extend(
-            limits.cpu_milli.map(|milli| ("cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota(milli)))),
-        );
+        expected.extend(limits.cpu_milli.map(|_| ("cpu.max", cpu_max(limits.cpu_milli))));
         expected.extend(limits.tasks.map(|tasks| ("pids.max", tasks.to_string())));
         for (file, value) in expected {
             let found = self.read(file)?;
@@ -297,10 +295,18 @@ impl Group {
         self.read("memory.current").ok()?.parse().ok()
     }
 
+    /// Linux has it from 5.19.
+    pub fn peak_memory(&self) -> Option<u64> {
+        self.read("memory.peak").ok()?.parse().ok()
+    }
+
+    pub fn cpu_micros(&self) -> Option<u64> {
+        counter(&self.read("cpu.stat").ok()?, "usage_usec ")
+    }
+
     pub fn memory_events(&self) -> MemoryEvents {
         let events = self.read("memory.events").unwrap_or_default();
-        let count =
-            |name: &str| events.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0);
+        let count = |name| counter(&events, name).unwrap_or(0);
         MemoryEvents { over_limit: count("oom "), killed: count("oom_kill ") }
     }
 
@@ -319,6 +325,18 @@ impl Group {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+fn counter(lines: &str, name: &str) -> Option<u64> {
+    lines.lines().find_map(|line| line.strip_prefix(name)?.parse().ok())
+}
+
+/// As the file of that name has it.
+pub fn cpu_max(cpu_milli: Option<u64>) -> String {
+    format!(
+        "{} {CPU_PERIOD_MICROS}",
+        cpu_milli.map_or_else(|| "max".into(), |milli| quota(milli).to_string())
+    )
 }
 
 fn quota(cpu_milli: u64) -> u64 {

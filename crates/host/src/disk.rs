@@ -13,8 +13,8 @@ const EROFS_TIME: Duration = Duration::from_secs(30 * 60);
 pub const MAX_EROFS_ENTRIES: u64 = 40_000;
 /// What a program that packs an image may allocate. It is nearly twice what the largest tree takes.
 const PACKING_BYTES: u64 = 320 << 20;
-/// Twice what a file with any content takes, and 3% of the disk spent on inode tables.
-pub const BYTES_PER_INODE: u64 = 8192;
+/// What the smallest file with any content takes, so that blocks and inodes run out together. Their tables take 6% of the disk.
+pub const BYTES_PER_INODE: u64 = 4096;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {

@@ -21,3 +21,4 @@ pub mod proxy;
 pub mod shortage;
 mod sys;
 pub mod tool;
+pub mod view;

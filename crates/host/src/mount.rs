@@ -60,7 +60,14 @@ impl Overlay {
         let mounted = || {
             fsconfig_set_string(&context, "source", "holdfast")?;
             fsconfig_set_string(&context, "lowerdir", lowers.iter().map(name).collect::<Vec<_>>().join(":"))?;
+            // A directory of the image can then be renamed, and a file's owner changed without a copy of its data.
+            fsconfig_set_string(&context, "redirect_dir", "on")?;
+            fsconfig_set_string(&context, "metacopy", "on")?;
             if let Some((upper, work)) = &writable {
+                // The root is then one device, with one number for each file.
+                fsconfig_set_string(&context, "xino", "on")?;
+                // Otherwise a write would part an image's hard links on the disk, while gVisor takes them for one file.
+                fsconfig_set_string(&context, "index", "on")?;
                 fsconfig_set_string(&context, "upperdir", name(upper))?;
                 fsconfig_set_string(&context, "workdir", name(work))?;
                 // Otherwise each unmount would sync the whole filesystem that holds the upper.
@@ -90,6 +97,10 @@ pub fn erofs(image: &Path, target: &Path) -> Result<()> {
 
 pub fn ext4(image: &Path, target: &Path) -> Result<()> {
     mount_file(image, target, "ext4", MsFlags::empty(), "noinit_itable,nobarrier")
+}
+
+pub fn ext4_read_only(image: &Path, target: &Path) -> Result<()> {
+    mount_file(image, target, "ext4", MsFlags::MS_RDONLY, "")
 }
 
 fn mount_file(image: &Path, target: &Path, kind: &str, flags: MsFlags, options: &str) -> Result<()> {

@@ -14,18 +14,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base::files;
 use nix::{
-    mount::{MsFlags, mount},
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sched::{CloneFlags, unshare},
     unistd::{Gid, Uid},
 };
-use procfs::process::{Process, all_processes};
+use procfs::process::{Process, Stat, all_processes};
 use rustix::{
     process::{Pid, PidfdFlags, Resource, Signal},
     thread::CapabilitySet,
 };
 
-pub use crate::sys::refuse_barrier_registration;
+pub use crate::sys::{limit_child_memory, refuse_barrier_registration};
 use crate::{cgroup::Group, sys};
 
 /// One process, held by descriptor so that a reused id cannot be mistaken for it.
@@ -115,6 +114,24 @@ pub fn descendants(pid: i32) -> Vec<i32> {
     found
 }
 
+/// The CPU time of all below a process, with that of the children that have been reaped there.
+pub fn cpu_micros_below(pid: i32) -> Option<u64> {
+    let stat = |pid| Process::new(pid).and_then(|process| process.stat()).ok();
+    let reaped = |stat: &Stat| (stat.cutime + stat.cstime).unsigned_abs();
+    let living =
+        descendants(pid).into_iter().filter_map(stat).map(|stat| stat.utime + stat.stime + reaped(&stat));
+    Some((reaped(&stat(pid)?) + living.sum::<u64>()) * 1_000_000 / procfs::ticks_per_second())
+}
+
+/// The memory of all below a process. A page that several share is counted once.
+pub fn memory_below(pid: i32) -> u64 {
+    let share = |pid| {
+        let rollup = Process::new(pid).and_then(|process| process.smaps_rollup()).ok()?;
+        rollup.memory_map_rollup.0.first()?.extension.map.get("Pss").copied()
+    };
+    descendants(pid).into_iter().filter_map(share).sum()
+}
+
 pub fn command_lines() -> Result<impl Iterator<Item = Vec<String>>> {
     Ok(all_processes()
         .context("cannot list processes")?
@@ -155,19 +172,6 @@ pub fn kill_strays(is_ours: impl Fn(&[String]) -> bool) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Spawns `command` in a private mount namespace in which the files of `dir`, in /proc, are hidden.
-pub fn spawn_hiding(command: &mut Command, dir: &str) -> Result<std::process::Child> {
-    // The namespace belongs to one thread, and so ends with it and the child.
-    on_own_thread(|| {
-        unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-        // With a second /proc, since a user namespace may mount its own only while one is in full view.
-        mount(Some("proc"), dir, Some("proc"), MsFlags::empty(), None::<&str>)
-            .with_context(|| format!("cannot cover {dir}"))?;
-        Ok(command.spawn()?)
-    })
 }
 
 /// Moves this thread alone into the mount namespace of PID 1, and to its root.

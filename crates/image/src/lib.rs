@@ -23,7 +23,7 @@ pub mod sparse;
 mod unpack;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::Path,
     sync::{Arc, Mutex, Weak},
 };
@@ -40,7 +40,7 @@ use model::{
     image::{Defaults, Format, Image, Reference},
 };
 use names::Names;
-pub use progress::Progress;
+pub use progress::{Progress, Step};
 pub use registry::DockerConfig;
 use source::Source;
 use unpack::Unpacker;
@@ -78,6 +78,15 @@ impl Images {
         importing.retain(|_, other| other.strong_count() > 0);
         importing.entry(reference.into()).or_insert_with(|| Arc::downgrade(&progress));
         progress
+    }
+
+    /// The imports that are under way, by their references.
+    pub fn under_way(&self) -> BTreeMap<String, Step> {
+        let importing = lock(&self.importing);
+        importing
+            .iter()
+            .filter_map(|(reference, progress)| Some((reference.clone(), progress.upgrade()?.current())))
+            .collect()
     }
 
     pub fn progress(&self, reference: &str) -> Option<Arc<Progress>> {

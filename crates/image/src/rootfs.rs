@@ -5,12 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base::files;
 use host::mount;
 use sha2::{Digest, Sha256};
 
 use crate::allowance::Allowance;
+
+/// With these, an entry stands for another. A layer cannot carry them either.
+const ORDERS_TO_OVERLAYFS: [&str; 2] = ["trusted.overlay.redirect", "trusted.overlay.metacopy"];
 
 /// Checks the tree against the limits. Returns its real path, and an id that changes whenever any
 /// file in it does.
@@ -23,6 +26,13 @@ pub fn survey(dir: &Path, state_dir: &Path, allowance: &mut Allowance<'_>) -> Re
         let unreadable = || format!("cannot read {}", path.display());
         let metadata = path.symlink_metadata().with_context(unreadable)?;
         allowance.charge(if metadata.is_file() { metadata.size() / metadata.nlink().max(1) } else { 0 })?;
+        let has = |name: &&str| rustix::fs::lgetxattr(&path, *name, &mut [0_u8; 0]).is_ok();
+        if let Some(name) = ORDERS_TO_OVERLAYFS.into_iter().find(has) {
+            bail!(
+                "{} has the attribute {name}, which would give orders to overlayfs; remove it",
+                path.display()
+            );
+        }
         id.update(path.as_os_str().as_bytes());
         id.update([0]);
         files::stamp(&metadata).iter().for_each(|number| id.update(number.to_le_bytes()));

@@ -19,6 +19,7 @@ pub struct Counters {
     /// Seconds from admission until the workload runs.
     pub starts: Histogram,
     pub endings: ByLabel,
+    pub end_reasons: ByLabel,
     pub refusals: ByLabel,
     pub imports: ByLabel,
     pub images_collected: Counter,
@@ -32,6 +33,7 @@ impl Default for Counters {
         Self {
             starts: Histogram::new(exponential_buckets(0.05, 2.0, 11)),
             endings: Family::default(),
+            end_reasons: Family::default(),
             refusals: Family::default(),
             imports: Family::default(),
             images_collected: Counter::default(),
@@ -84,6 +86,9 @@ impl Counters {
                     record.title()
                 );
                 self.endings.get_or_create(&[("diagnostic", diagnostic.unwrap_or("NONE"))]).inc();
+                ending
+                    .reason
+                    .map(|reason| self.end_reasons.get_or_create(&[("reason", reason.into())]).inc());
             }
         }
     }

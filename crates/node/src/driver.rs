@@ -9,7 +9,7 @@ use std::sync::{
 use base::{Fault, lock};
 use futures_util::{
     FutureExt, StreamExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, OptionFuture, join_all},
     stream::{self, BoxStream, FuturesUnordered},
 };
 use guest::protocol::Workload;
@@ -29,7 +29,7 @@ use crate::{
     pool::Basis,
     registry::Registry,
     sandbox::{Command, Handoff, Sandbox},
-    writer::{Write, Writer},
+    writer::{self, Write, Writer},
 };
 
 /// For pooled sandboxes to be cleaned up, before the work that needs their room goes ahead all the same.
@@ -158,7 +158,7 @@ impl Driver {
             if state.is_forgotten() {
                 return;
             }
-            let event = match self.next().await {
+            let event = match self.next(state.idle_limit()).await {
                 Command::Tell(event) => Some(event),
                 Command::Write(event, done) => {
                     confirm = Some(done);
@@ -177,8 +177,9 @@ impl Driver {
     }
 
     /// Commands come first, so that a claim is seen before its caller's going.
-    async fn next(&mut self) -> Command {
+    async fn next(&mut self, idle_limit: Option<Duration>) -> Command {
         loop {
+            let idle = OptionFuture::from(idle_limit.map(|time| self.sandbox.visits.idle_for(time)));
             let awaited_turn = async { self.awaited_turn.as_mut()?.await };
             tokio::select! {
                 biased;
@@ -193,6 +194,7 @@ impl Driver {
                     return Command::Tell(Event::Turn);
                 }
                 Some(event) = self.watch.next() => return Command::Tell(event),
+                Some(()) = idle => return Command::Tell(Event::Idle),
             }
         }
     }
@@ -243,7 +245,10 @@ impl Driver {
             }
             Effect::Start => {
                 let workload = self.workload.take().ok_or_else(|| Fault::new("it has no workload", ""));
-                self.start(async move { host.start(record, workload?).await }.map(Event::Started));
+                // The time that it waited and booted for is not idle time.
+                let visit = self.sandbox.visits.begin();
+                let started = async move { host.start(record, workload?).await };
+                self.start(started.map(|outcome| (Event::Started(outcome), visit).0));
             }
             Effect::Contact => self.watch = contact(host, self.sandbox.clone(), record),
             Effect::Audit { shim_pid } => {
@@ -259,7 +264,10 @@ impl Driver {
                 self.workload = None;
                 self.start(async move { Event::Ended(host.end(record, failure).await) });
             }
-            Effect::Release => self.start(async move { Event::Released(host.release(record).await) }),
+            Effect::Release { verdict } => {
+                let record = writer::with_verdict(&record, verdict);
+                self.start(async move { Event::Released(host.release(record).await) });
+            }
             Effect::Discard => {
                 self.workload = None;
                 self.start(async move { Event::Released(host.discard(record).map(Ok).await) });

@@ -25,6 +25,8 @@ pub struct Facts {
     pub obstacle: Option<Refusal>,
     /// The cgroup controllers that sandboxes cannot have, each with the reason.
     pub missing_controllers: Vec<(&'static str, Fault)>,
+    /// Whether runsc can honour set-id bits.
+    pub knows_suid: bool,
     /// Whether a new link gets IPv6, and its MTU.
     pub link: (bool, u32),
     pub boot_id: String,
@@ -63,6 +65,7 @@ pub trait Host: Send + Sync + 'static {
     async fn assign(&self, record: Arc<Record>, request: Option<Arc<AllocationRequest>>)
     -> Result<(), Fault>;
     async fn verify(&self, record: Arc<Record>, processes: Processes, was_pooled: bool) -> Result<(), Fault>;
+    /// Its timeout holds from before the workload runs.
     async fn start(&self, record: Arc<Record>, workload: Workload) -> Result<(), Fault>;
 
     async fn contact(&self, record: Arc<Record>) -> (Contact, Option<Watch>);

@@ -144,6 +144,10 @@ impl ImageCache {
             };
             if let Some(id) = now.sandboxes.first() {
                 ensure!(id != WARM_POOL, "it is warm_pool.image");
+                ensure!(
+                    !self.registry.find(id).is_ok_and(|sandbox| sandbox.record().has_files()),
+                    "the kept files of {id} need it; see `holdfast rm`"
+                );
                 bail!("the sandbox {id} runs on it");
             }
             if let Some(id) = now.environments.first() {

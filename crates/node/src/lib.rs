@@ -25,6 +25,7 @@ mod assembly;
 mod consistency;
 mod counters;
 mod driver;
+mod extension;
 mod facilities;
 #[cfg(test)]
 mod histories;
@@ -39,6 +40,7 @@ pub mod session;
 mod standby;
 pub mod store;
 pub mod upkeep;
+mod visits;
 pub mod warm_pool;
 mod writer;
 
@@ -46,5 +48,7 @@ pub use admission::{Admission, CreateError, Order, Placed, QueuePlace};
 pub use allocations::AllocationRequest;
 pub use assembly::{Node, named, require_root};
 pub use consistency::teardown;
+pub use extension::ExtendError;
 pub use registry::{LookupError, Registry};
 pub use sandbox::Sandbox;
+pub use visits::Visit;

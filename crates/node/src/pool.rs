@@ -39,6 +39,7 @@ pub enum Miss {
     PidsLimit,
     Network,
     Mounts,
+    Options,
 }
 
 /// The first difference in what is fixed at a boot. The rest is given at the claim.
@@ -54,6 +55,7 @@ pub fn difference(pooled: &Record, wanted: &Record) -> Option<Miss> {
         (Miss::PidsLimit, has.pids_limit == wants.pids_limit),
         (Miss::Network, has.has_link() == wants.has_link()),
         (Miss::Mounts, mounts(pooled) == mounts(wanted)),
+        (Miss::Options, has.request.setup == wants.request.setup),
     ];
     comparisons.into_iter().find_map(|(miss, is_same)| (!is_same).then_some(miss))
 }

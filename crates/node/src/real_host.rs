@@ -77,6 +77,7 @@ fn measure(machine: &Machine, archive: &Archive, ledger: &SharedLedger) -> Resul
         budget,
         obstacle,
         missing_controllers: missing.map(|name| (name, cgroup::why_missing(name))).collect(),
+        knows_suid: machine.runtime.peek().is_ok_and(|runsc| runsc.knows_suid),
         link: machine.network.link_settings(),
         boot_id: facts::boot_id()?,
     }))
@@ -175,7 +176,11 @@ impl Host for RealHost {
 
     async fn start(&self, record: Arc<Record>, workload: Workload) -> Result<(), Fault> {
         let shim = self.machine.shim(&record.id);
-        blocking(move || shim.start(workload)).await.map_err(fault)
+        let start = move || {
+            record.deadline().map(|deadline| shim.set_timeout(Some(deadline))).transpose()?;
+            shim.start(workload)
+        };
+        blocking(start).await.map_err(fault)
     }
 
     async fn contact(&self, record: Arc<Record>) -> (Contact, Option<Watch>) {

@@ -60,13 +60,15 @@ impl Registry {
 
     /// The users' sandboxes, ended ones included.
     pub fn records(&self) -> Vec<Arc<Record>> {
-        self.all().iter().filter(|sandbox| sandbox.is_listed()).map(|sandbox| sandbox.record()).collect()
+        self.listed().iter().map(|sandbox| sandbox.record()).collect()
     }
 
-    /// Those that are charged to the node's capacity: all but self-tests, until they are released.
+    /// Those that are charged to the node's capacity: all but self-tests, until they are released and their files gone.
     pub(crate) fn charged(&self) -> Vec<Arc<Record>> {
         let records = self.all().into_iter().map(|sandbox| sandbox.charged());
-        records.filter(|record| !record.released && record.environment().is_some()).collect()
+        records
+            .filter(|record| (!record.released || record.has_files()) && record.environment().is_some())
+            .collect()
     }
 
     /// Those of the warm pool that hold anything, whether they are booting, ready or ending.
@@ -87,10 +89,22 @@ impl Registry {
         self.all().iter().filter_map(|sandbox| sandbox.stuck()).collect()
     }
 
-    /// By its id, its allocation's id, or the start of its id.
+    pub fn listed(&self) -> Vec<Arc<Sandbox>> {
+        self.all().into_iter().filter(|sandbox| sandbox.is_listed()).collect()
+    }
+
+    fn named(&self, name: &str) -> Option<Arc<Sandbox>> {
+        let named = self
+            .listed()
+            .into_iter()
+            .filter(|sandbox| sandbox.record().spec.request.name.as_deref() == Some(name));
+        named.max_by_key(|sandbox| sandbox.record().holds_name(name))
+    }
+
+    /// By its id, its allocation's id, its name, or the start of its id.
     pub fn find(&self, id: &str) -> Result<Arc<Sandbox>, LookupError> {
         if !self.contains(id)
-            && let Some(sandbox) = self.allocation(id)
+            && let Some(sandbox) = self.allocation(id).or_else(|| self.named(id))
         {
             return Ok(sandbox);
         }
@@ -145,7 +159,7 @@ impl Registry {
     /// All that the control plane has yet to be told, in order.
     pub fn unsent(&self, now_ms: u64) -> Vec<(Arc<Sandbox>, Notice)> {
         let mut unsent = Vec::new();
-        for sandbox in self.all().into_iter().filter(|sandbox| sandbox.is_listed()) {
+        for sandbox in self.listed() {
             let record = sandbox.record();
             let notices =
                 record.allocation().into_iter().flat_map(|allocation| allocation.outbox.stamped(now_ms));

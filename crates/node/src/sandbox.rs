@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use base::{Fault, Lane, lock};
 use guest::protocol::Workload;
 use host::clock;
-use model::sandbox::{Phase, Record, outbox::Notice};
+use model::sandbox::{EndReason, Phase, Record, outbox::Notice};
 use runtime::{
     output,
     output_pin::Pin,
@@ -26,6 +26,7 @@ use crate::{
     lifecycle::{Amendment, Answer, Event, Progress},
     pool::Basis,
     standby::Standby,
+    visits::Visits,
 };
 
 /// In one sandbox at once. Each is a process there, and holds a few buffers here.
@@ -73,6 +74,9 @@ pub struct Sandbox {
     pub(crate) shim_calls: Lane,
     /// Held while the shim is told of a renewal.
     pub(crate) renewing: Arc<tokio::sync::Mutex<()>>,
+    /// Held while its time limits are changed.
+    pub(crate) extending: tokio::sync::Mutex<()>,
+    pub visits: Visits,
     pub(crate) sessions: Arc<Semaphore>,
     pub(crate) standby: Standby,
     /// When the record was last seen to change, on the boot clock, and how old it was by then.
@@ -101,6 +105,8 @@ impl Sandbox {
             features: watch::Sender::new(None),
             shim_calls: Lane::new(MAX_SHIM_CALLS),
             renewing: Arc::default(),
+            extending: Default::default(),
+            visits: Visits::new(),
             sessions: Arc::new(Semaphore::new(MAX_SESSIONS)),
             standby: Standby::default(),
             updated: Mutex::new((clock::uptime(), age)),
@@ -211,8 +217,10 @@ impl Sandbox {
     }
 
     /// Drops the record and the output of a sandbox that has been released.
-    pub(crate) async fn forget(&self) -> Result<(), Fault> {
-        self.write(Some(Event::Forget)).await
+    pub async fn forget(&self) -> Result<(), Fault> {
+        // The second is answered only once the driver has taken the sandbox off the registry.
+        self.write(Some(Event::Forget)).await?;
+        self.write(None).await
     }
 
     /// Takes a notice that has been delivered or given up out of the outbox.
@@ -231,8 +239,8 @@ impl Sandbox {
     }
 
     /// The image's stop signal or SIGTERM, then a kill after `grace`. It runs to its end even if the caller goes away.
-    pub async fn stop(&self, grace: Duration) -> Result<Arc<Record>> {
-        self.tell(Event::Stop { grace }).await;
+    pub async fn stop(&self, grace: Duration, reason: EndReason) -> Result<Arc<Record>> {
+        self.tell(Event::Stop { grace, reason }).await;
         timeout(grace + KILL_TIME, self.ended())
             .await
             .context("the sandbox has not ended yet; the agent keeps trying")

@@ -3,20 +3,31 @@
 //! The helper shares the sandbox with untrusted code, so whatever comes from it is bounded, and is
 //! only ever passed on to the client. Dropping a session makes the helper kill what it started.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, os::unix::net::UnixStream, sync::Arc, time::Duration};
 
-use base::text::{clip, printable};
+use base::{
+    Lane,
+    channel::adopt_socket,
+    text::{clip, printable},
+};
 use guest::protocol::{CHUNK_BYTES, Message, Workload, feature};
 use nix::libc;
-use runtime::shim::{self, Features};
+use runtime::{
+    Machine,
+    shim::{self, Features},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
     net::unix::{OwnedReadHalf, OwnedWriteHalf},
-    sync::OwnedSemaphorePermit,
+    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,
 };
 
-use crate::{Sandbox, sandbox::MAX_SESSIONS, standby};
+use crate::{
+    Sandbox, Visit,
+    sandbox::MAX_SESSIONS,
+    standby::{self, Sockets},
+};
 
 /// A chunk of data, or an entry with two long paths.
 const MAX_REPLY_BYTES: usize = CHUNK_BYTES + 64;
@@ -24,6 +35,11 @@ const MAX_REPLY_BYTES: usize = CHUNK_BYTES + 64;
 pub const ANSWER_TIME: Duration = Duration::from_secs(60);
 /// For the agent to notice that a sandbox has ended.
 const ENDING_TIME: Duration = Duration::from_secs(3);
+
+/// Each mounts two filesystems.
+static KEPT_FILES: Lane = Lane::new(2);
+/// On the whole node. Each is a process of the node's own, with a loop device.
+static READERS: Semaphore = Semaphore::const_new(32);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SessionError {
@@ -50,6 +66,9 @@ impl SessionError {
 
 type Result<T> = std::result::Result<T, SessionError>;
 
+/// What a session holds of its sandbox.
+type Place = (OwnedSemaphorePermit, Visit);
+
 pub struct Session {
     pub replies: Replies,
     pub requests: Requests,
@@ -64,7 +83,8 @@ pub struct Replies {
     features: Features,
     /// The helper went without reading all that it was sent.
     left_unread: bool,
-    _place: OwnedSemaphorePermit,
+    _place: Place,
+    _reader: Option<SemaphorePermit<'static>>,
 }
 
 impl Drop for Replies {
@@ -85,7 +105,7 @@ pub struct Requests(OwnedWriteHalf);
 impl Sandbox {
     /// With `to_workload`, it is for the workload's own input. Waits for a sandbox that is starting.
     pub async fn open_session(self: &Arc<Self>, to_workload: bool) -> Result<Session> {
-        let place = self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?;
+        let place = self.take_place()?;
         // The boot has a time limit of its own.
         self.started().await;
         let features = self.features().await;
@@ -101,27 +121,66 @@ impl Sandbox {
             Some(sockets) => Ok(sockets),
             None => standby::open(self.shim.clone(), &self.shim_calls, to_workload).await,
         };
-        match opened.map(|(main, side)| (main.into_split(), side.into_split().1)) {
-            Ok(((replies, requests), side)) => Ok(Session {
-                replies: Replies {
-                    socket: BufReader::new(replies),
-                    sandbox: self.clone(),
-                    to_workload,
-                    features,
-                    left_unread: false,
-                    _place: place,
-                },
-                requests: Requests(requests),
-                side: Requests(side),
-            }),
+        match opened {
+            Ok(sockets) => Ok(self.session(sockets, to_workload, features, place)),
             Err(error) => {
                 Err(self.explain(SessionError::Refused { errno: 0, cause: format!("{error:#}") }).await)
             }
         }
     }
 
+    /// For a file call, which may also read the kept files of a sandbox that has ended.
+    pub async fn open_files(self: &Arc<Self>, machine: &Arc<Machine>) -> Result<Session> {
+        let opened = self.open_session(false).await;
+        let (record, machine) = (self.record(), machine.clone());
+        if opened.is_ok() || !record.has_files() {
+            return opened;
+        }
+        let turn =
+            timeout(ANSWER_TIME, READERS.acquire()).await.map_err(|_| SessionError::Silent(ANSWER_TIME))?;
+        let place = self.take_place()?;
+        let sockets = KEPT_FILES.run(move || {
+            let ((main, theirs), (side, _)) = (UnixStream::pair()?, UnixStream::pair()?);
+            machine.read_kept_files(&record, theirs)?;
+            anyhow::Ok((adopt_socket(main)?, adopt_socket(side)?))
+        });
+        let sockets =
+            sockets.await.map_err(|error| SessionError::Refused { errno: 0, cause: format!("{error:#}") })?;
+        let mut session = self.session(sockets, false, Features::of(feature::ALL), place);
+        session.replies._reader = turn.ok();
+        Ok(session)
+    }
+
+    fn take_place(&self) -> Result<Place> {
+        Ok((self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?, self.visits.begin()))
+    }
+
+    fn session(
+        self: &Arc<Self>,
+        (main, side): Sockets,
+        to_workload: bool,
+        features: Features,
+        place: Place,
+    ) -> Session {
+        let ((replies, requests), sandbox) = (main.into_split(), self.clone());
+        let socket = BufReader::new(replies);
+        Session {
+            replies: Replies {
+                socket,
+                sandbox,
+                to_workload,
+                features,
+                left_unread: false,
+                _place: place,
+                _reader: None,
+            },
+            requests: Requests(requests),
+            side: Requests(side.into_split().1),
+        }
+    }
+
     /// Of its shim and its helper. Until the shim says, only what every release has is relied on.
-    async fn features(&self) -> Features {
+    pub(crate) async fn features(&self) -> Features {
         let mut features = self.features.subscribe();
         tokio::select! {
             _ = timeout(ENDING_TIME, features.wait_for(Option::is_some)) => {}
@@ -134,7 +193,7 @@ impl Sandbox {
         let record = self.record();
         let ending = record.ending()?;
         Some(SessionError::NotRunning(match ending.diagnostic {
-            Some(diagnostic) => format!("{}: {}", <&str>::from(diagnostic), ending.message),
+            Some(diagnostic) => format!("{}: {}", <&str>::from(diagnostic), ending.explanation()),
             None => "its workload has finished".into(),
         }))
     }
@@ -201,6 +260,21 @@ impl Requests {
 }
 
 impl Session {
+    /// Whether its helper has this feature.
+    pub fn has(&self, feature: &str) -> bool {
+        self.replies.features.has(feature)
+    }
+
+    /// The command goes on by itself. The next reply is an exit code of zero.
+    pub async fn detach(&mut self, workload: Workload) -> Result<()> {
+        if !self.has(feature::DETACH) {
+            let cause = "an older holdfast started this sandbox, so it cannot detach a command".into();
+            return Err(SessionError::Refused { errno: 0, cause });
+        }
+        self.tell(&Message::Detach { workload }).await?;
+        self.replies.expect(Message::Started).await
+    }
+
     /// The helper reports a start after it has made it, and the command may end the sandbox in between.
     /// So a command that the helper has read counts as started, and its first reply is that ending.
     pub async fn start(&mut self, workload: Workload) -> Result<()> {

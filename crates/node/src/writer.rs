@@ -90,9 +90,13 @@ impl Writer {
     }
 }
 
+pub fn with_verdict(record: &Arc<Record>, verdict: Option<Ending>) -> Arc<Record> {
+    let ended = |verdict| Arc::new(Record { phase: Phase::Stopped(verdict), ..(**record).clone() });
+    verdict.map_or_else(|| record.clone(), ended)
+}
+
 async fn store(host: &dyn Host, record: &Arc<Record>, verdict: Option<Ending>) -> Result<(), Fault> {
-    let with = |verdict| Arc::new(Record { phase: Phase::Stopped(verdict), ..(**record).clone() });
-    let stored = host.store(verdict.map_or_else(|| record.clone(), with)).await;
+    let stored = host.store(with_verdict(record, verdict)).await;
     stored.inspect_err(|fault| tracing::error!(sandbox = record.id, "sandbox {}: {fault}", record.id))
 }
 

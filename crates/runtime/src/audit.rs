@@ -54,6 +54,7 @@ impl Machine {
         let storage = record.spec.storage_limit.map_or(Ok(()), |limit| {
             let root = Root::within(&self.shim(&record.id).0);
             root.keep_reserved(|| self.budget().map_or(0, |budget| budget.free_disk_bytes)).ok();
+            self.storage(record);
             root.verify(limit).map_err(doubt(Platform::StorageLimit))
         });
         // The catalogue has no key for CPU and pids limits, which stand and fall with the same group.

@@ -13,9 +13,15 @@ use oci_spec::runtime::{
     Mount, MountBuilder, PosixRlimitBuilder, PosixRlimitType, ProcessBuilder, RootBuilder, Spec, SpecBuilder,
 };
 
-/// Of /dev/shm, and of /tmp when the root is read-only.
+use crate::root::{self, Root};
+
+/// Of /dev/shm by default, and of /tmp when the root is read-only.
 const TMPFS_BYTES: u64 = 64 * MIB;
 const OPEN_FILES: u64 = 65_536;
+/// What systemd gives a service, and so Docker a container.
+const LOCKED_BYTES: u64 = 8 * MIB;
+/// gVisor's own figure is zero, which tells a program that it can queue none.
+const PENDING_SIGNALS: u64 = 65_536;
 /// Docker's default set, less NET_RAW. They count inside gVisor only.
 const CAPABILITIES: [Capability; 13] = [
     Capability::AuditWrite,
@@ -34,9 +40,12 @@ const CAPABILITIES: [Capability; 13] = [
 ];
 
 /// `sources` has the directory behind each of the record's mounts.
-pub fn configuration(record: &Record, root: &Path, netns: &Path, sources: &[PathBuf]) -> Result<Spec> {
-    let read_only = record.spec.request.read_only;
-    let granted = || Capabilities::from(CAPABILITIES);
+pub fn configuration(record: &Record, root: &Root, netns: &Path, sources: &[PathBuf]) -> Result<Spec> {
+    let (read_only, setup) = (record.spec.request.read_only, &record.spec.request.setup);
+    // The helper needs it for the workload's namespace, and does not pass it on.
+    let for_the_helper = setup.no_init.then_some(Capability::SysAdmin);
+    let granted = || CAPABILITIES.into_iter().chain(for_the_helper).collect::<Capabilities>();
+    let arguments = [guest::PATH].into_iter().chain(setup.no_init.then_some(guest::NO_INIT));
     let capabilities = LinuxCapabilitiesBuilder::default()
         .bounding(granted())
         .effective(granted())
@@ -45,15 +54,17 @@ pub fn configuration(record: &Record, root: &Path, netns: &Path, sources: &[Path
         .ambient(Capabilities::new());
     let limit = |kind, value: u64| PosixRlimitBuilder::default().typ(kind).soft(value).hard(value).build();
     let process = ProcessBuilder::default()
-        .args([guest::PATH.to_owned()])
-        .env([])
+        .args(arguments.map(String::from).collect::<Vec<_>>())
+        .env([format!("HOSTNAME={}", record.hostname())])
         .cwd("/")
         .capabilities(capabilities.build()?)
         .rlimits([
             limit(PosixRlimitType::RlimitNofile, OPEN_FILES)?,
+            limit(PosixRlimitType::RlimitMemlock, LOCKED_BYTES)?,
+            limit(PosixRlimitType::RlimitSigpending, PENDING_SIGNALS)?,
             limit(PosixRlimitType::RlimitNproc, record.spec.pids_limit.into())?,
         ])
-        .no_new_privileges(true);
+        .no_new_privileges(!setup.allow_new_privileges);
 
     let namespace = |kind| LinuxNamespaceBuilder::default().typ(kind);
     let network = namespace(LinuxNamespaceType::Network);
@@ -72,33 +83,41 @@ pub fn configuration(record: &Record, root: &Path, netns: &Path, sources: &[Path
         .set_readonly_paths(None)
         .set_namespaces(Some(namespaces));
 
-    // runsc adds /proc, /sys, /dev and /dev/pts by itself.
-    let mut mounts = vec![tmpfs("/dev/shm")?];
-    mounts.extend(read_only.then(|| tmpfs("/tmp")).transpose()?);
+    let mut mounts = vec![
+        system("/proc", "proc", &["nosuid", "nodev", "noexec"])?,
+        system("/sys", "sysfs", &["ro", "nosuid", "nodev", "noexec"])?,
+        system("/dev", "tmpfs", &["nosuid", "mode=755"])?,
+        system("/dev/pts", "devpts", &["nosuid", "noexec"])?,
+        tmpfs("/dev/shm", setup.shm_bytes.unwrap_or(TMPFS_BYTES))?,
+        read_only_bind(&root.limits(), root::LIMITS, &["noexec"])?,
+    ];
+    mounts.extend(read_only.then(|| tmpfs("/tmp", TMPFS_BYTES)).transpose()?);
     if !record.spec.request.secret_paths.is_empty() {
-        mounts.push(tmpfs(guest::SECRETS)?);
+        mounts.push(tmpfs(guest::SECRETS, TMPFS_BYTES)?);
     }
     for (mount, source) in record.mounts.iter().zip(sources) {
-        let options = ["bind", "ro", "nosuid", "nodev"].map(String::from);
-        mounts.push(
-            MountBuilder::default()
-                .destination(&mount.target)
-                .typ("bind")
-                .source(source)
-                .options(options)
-                .build()?,
-        );
+        mounts.push(read_only_bind(source, &mount.target, &[])?);
     }
     Ok(SpecBuilder::default()
-        .hostname(&record.id)
-        .root(RootBuilder::default().path(root).readonly(read_only).build()?)
+        .hostname(record.hostname())
+        .root(RootBuilder::default().path(&root.merged).readonly(read_only).build()?)
         .process(process.build()?)
         .mounts(mounts)
         .linux(linux)
         .build()?)
 }
 
-fn tmpfs(at: &str) -> Result<Mount> {
-    let options = ["nosuid".into(), "nodev".into(), "mode=1777".into(), format!("size={TMPFS_BYTES}")];
-    Ok(MountBuilder::default().destination(at).typ("tmpfs").source("tmpfs").options(options).build()?)
+fn system(at: &str, kind: &str, options: &[&str]) -> Result<Mount> {
+    let options: Vec<String> = options.iter().map(ToString::to_string).collect();
+    Ok(MountBuilder::default().destination(at).typ(kind).source(kind).options(options).build()?)
+}
+
+fn read_only_bind(source: &Path, at: &str, further: &[&str]) -> Result<Mount> {
+    let options: Vec<String> =
+        ["bind", "ro", "nosuid", "nodev"].iter().chain(further).map(ToString::to_string).collect();
+    Ok(MountBuilder::default().destination(at).typ("bind").source(source).options(options).build()?)
+}
+
+fn tmpfs(at: &str, bytes: u64) -> Result<Mount> {
+    system(at, "tmpfs", &["nosuid", "nodev", "mode=1777", &format!("size={bytes}")])
 }

@@ -80,7 +80,7 @@ impl Machine {
         }
     }
 
-    fn helper_layer(&self) -> Result<PathBuf> {
+    pub(crate) fn helper_layer(&self) -> Result<PathBuf> {
         let mut layer = lock(&self.helper_layer);
         let installed = layer.take().map_or_else(|| root::install_helper(&self.layout.helpers()), Ok)?;
         Ok(layer.insert(installed).clone())
@@ -180,16 +180,29 @@ impl Machine {
         })?;
         files::write(
             &dir.join("config.json"),
-            serde_json::to_vec(&bundle::configuration(record, &root.merged, &netns, &sources)?)?,
+            serde_json::to_vec(&bundle::configuration(record, &root, &netns, &sources)?)?,
         )?;
 
+        let request = &record.spec.request;
+        let further_flags = [
+            Some(network),
+            (!request.read_only && self.runtime.splits_hard_links(&runsc)).then_some("--file-access=shared"),
+            request.setup.allow_new_privileges.then_some("--allow-suid"),
+        ];
         let launch = || Launch {
             id: record.id.clone(),
             runsc: runsc.path.clone(),
-            flags: runsc.flags.iter().cloned().chain([network.into()]).collect(),
+            flags: runsc
+                .flags
+                .iter()
+                .cloned()
+                .chain(further_flags.into_iter().flatten().map(String::from))
+                .collect(),
             cgroup: group_of(record),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
             refuse_barriers: runsc.registers_needlessly,
+            memory_bytes: request.limits.memory_bytes,
+            cpus: request.limits.cpu_milli.and_then(|milli| milli.div_ceil(1000).try_into().ok()),
             is_pooled: record.is_pooled(),
             max_output_bytes: self.config.sandbox.max_output,
             lease_deadline: if record.kind == Kind::SelfTest {
@@ -250,6 +263,8 @@ impl Machine {
         let exit = self.shim(&record.id).end(&record.id);
         let (memory, boot_id) = (group_of(record).as_ref().map(Group::memory_events), facts::boot_id().ok());
         let output_bytes = self.kept(record).iter().map(|dir| output::size(dir)).sum();
+        let usage = self.final_usage(record, exit.as_ref().ok().and_then(Option::as_ref));
+        let has_files = record.spec.request.keep_files && Root::within(&self.shim(&record.id).0).flush();
         shortage::check()?;
         let exit = exit.unwrap_or_else(|error| {
             tracing::error!(sandbox = record.id, "sandbox {}: {error:#}", record.id);
@@ -257,15 +272,17 @@ impl Machine {
         });
         let lacks_sidecars = exit.as_ref().is_some_and(|exit| exit.boot_fault == Some(BootFault::Sidecars));
         let exit = exit.map(|exit| Exit { was_killed: exit.was_killed || was_killed, ..exit });
-        let ending = record.judge(exit, memory.unwrap_or_default(), failure, boot_id.as_deref());
+        let ending = record.judge(exit, memory.unwrap_or_default(), usage, failure, boot_id.as_deref());
         let mend = if lacks_sidecars { RESTORE_SIDECARS.into() } else { ending.mend };
-        Ok(Ending { mend, output_bytes, ..ending })
+        Ok(Ending { mend, output_bytes, has_files, ..ending })
     }
 
     /// What stays of a sandbox until its retention ends.
-    fn kept(&self, record: &Record) -> [PathBuf; 3] {
+    fn kept(&self, record: &Record) -> Vec<PathBuf> {
         let shim = self.shim(&record.id);
-        [shim.output_dir(), self.layout.egress_log(&record.id), self.layout.record_copy(&record.id)]
+        let always =
+            [shim.output_dir(), self.layout.egress_log(&record.id), self.layout.record_copy(&record.id)];
+        always.into_iter().chain(record.has_files().then(|| Root::within(&shim.0).disk)).collect()
     }
 
     /// Removes all but what is kept. Safe to repeat, and on a sandbox that was made only in part.

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use base::{files, quantity::MIB, text::quoted};
 use host::{
-    disk,
+    cgroup, disk,
     jail::Jail,
     mount::{self, Overlay},
 };
@@ -20,6 +20,8 @@ use model::sandbox::Record;
 use sha2::{Digest, Sha256};
 
 const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+/// Where programs look for a container's limits.
+pub const LIMITS: &str = "/sys/fs/cgroup";
 
 fn set_mode(path: &Path, mode: u32) -> Result<()> {
     fs::set_permissions(path, PermissionsExt::from_mode(mode))
@@ -50,6 +52,28 @@ impl Root {
         Self { merged: dir.join("rootfs"), writable: dir.join("writable"), disk: dir.join("writable.ext4") }
     }
 
+    /// What the sandbox finds at [`LIMITS`]. It is beside the upper, and so within the storage limit.
+    pub fn limits(&self) -> PathBuf {
+        self.writable.join("limits")
+    }
+
+    /// Plain files with the names of cgroup v2's, since the host's own are not for untrusted code to read.
+    fn state_limits(&self, record: &Record) -> Result<()> {
+        let (dir, limits) = (self.limits(), record.spec.request.limits);
+        files::make_dir(&dir).and_then(|()| set_mode(&dir, 0o555))?;
+        for (name, value) in [
+            ("cgroup.controllers", "cpu memory pids".into()),
+            ("memory.max", limits.memory_bytes.map_or_else(|| "max".into(), |bytes| bytes.to_string())),
+            ("memory.swap.max", "0".into()),
+            ("cpu.max", cgroup::cpu_max(limits.cpu_milli)),
+            ("pids.max", record.spec.pids_limit.to_string()),
+        ] {
+            files::write(&dir.join(name), format!("{value}\n"))
+                .and_then(|()| set_mode(&dir.join(name), 0o444))?;
+        }
+        Ok(())
+    }
+
     /// `lowers` go from top to bottom; the last gives the root directory its owner and mode.
     pub fn build(&self, record: &Record, lowers: &[&Path], name_servers: &[IpAddr]) -> Result<()> {
         match record.spec.storage_limit {
@@ -65,6 +89,7 @@ impl Root {
             chown(&self.merged, Some(bottom.uid()), Some(bottom.gid()))?;
             set_mode(&self.merged, bottom.mode() & 0o7777)?;
         }
+        self.state_limits(record)?;
         self.furnish(record, name_servers)
             .context("cannot prepare the image's /etc, /tmp and mount points")?;
         if record.spec.request.read_only { mount::make_read_only(&self.merged) } else { Ok(()) }
@@ -73,7 +98,9 @@ impl Root {
     /// Nothing of the image has run yet, but its links are already not to be trusted.
     fn furnish(&self, record: &Record, name_servers: &[IpAddr]) -> Result<()> {
         let root = Jail::open(&self.merged)?;
-        ["proc", "sys", "dev"].into_iter().try_for_each(|point| root.make_dirs(point.as_ref()).map(drop))?;
+        ["proc", LIMITS.trim_start_matches('/'), "dev"]
+            .into_iter()
+            .try_for_each(|point| root.make_dirs(point.as_ref()).map(drop))?;
         if root.dir("tmp".as_ref()).is_err() {
             root.make_dirs("tmp".as_ref())?.file().set_permissions(PermissionsExt::from_mode(0o1777))?;
         }
@@ -81,6 +108,11 @@ impl Root {
         // One that cannot be made is the workload's to miss.
         let volumes = record.image().into_iter().flat_map(|image| &image.defaults.volumes);
         volumes.for_each(|volume| drop(root.make_dirs(volume.trim_start_matches('/').as_ref())));
+
+        // The helper, which makes it for the workload's user, could not do so here.
+        if record.spec.request.read_only {
+            root.make_dirs(record.spec.working_dir(record.image()).trim_start_matches('/').as_ref()).ok();
+        }
 
         for mount in &record.mounts {
             root.make_dirs(mount.target.trim_start_matches('/').as_ref())
@@ -94,19 +126,24 @@ impl Root {
             symlink(format!("{}/{number}", guest::SECRETS), dir.join(name))?;
         }
 
-        let (id, etc) = (&record.id, root.make_dirs("etc".as_ref())?);
+        let (hostname, etc) = (record.hostname(), root.make_dirs("etc".as_ref())?);
         let own_address = record.port.as_ref().map_or(Ipv4Addr::LOCALHOST, |port| port.address);
-        for (name, content) in [
-            ("resolv.conf", name_servers.iter().map(|server| format!("nameserver {server}\n")).collect()),
-            ("hosts", format!("127.0.0.1 localhost\n::1 localhost\n{own_address} {id}\n")),
-            ("hostname", format!("{id}\n")),
+        let resolvers = name_servers.iter().map(|server| format!("nameserver {server}\n")).collect();
+        let top = root.dir("".as_ref())?;
+        for (path, mode, content) in [
+            (etc.join("resolv.conf"), 0o644, resolvers),
+            (etc.join("hosts"), 0o644, record.spec.request.setup.hosts_file(hostname, own_address)),
+            (etc.join("hostname"), 0o644, format!("{hostname}\n")),
+            // Programs tell by this that they are in a container, and then leave services and devices alone.
+            (top.join(".dockerenv"), 0o755, String::new()),
         ] {
-            files::remove(&etc.join(name))?;
-            let mut file = fs::File::create_new(etc.join(name))?;
+            files::remove(&path)?;
+            let mut file = fs::File::create_new(path)?;
             std::io::Write::write_all(&mut file, content.as_bytes())?;
-            file.set_permissions(PermissionsExt::from_mode(0o644))?;
+            file.set_permissions(PermissionsExt::from_mode(mode))?;
         }
-        Ok(())
+        files::remove(&etc.join("mtab"))?;
+        Ok(symlink("/proc/mounts", etc.join("mtab"))?)
     }
 
     /// An overlay reports the size of its upper, so this checks the whole chain.
@@ -124,6 +161,12 @@ impl Root {
             }
             opened => opened.map(drop).with_context(|| format!("cannot open {}", self.disk.display())),
         }
+    }
+
+    /// Whether all that the sandbox wrote is now in the file, for a later mount to find.
+    pub fn flush(&self) -> bool {
+        let sync = |dir: fs::File| rustix::fs::syncfs(dir).is_ok();
+        mount::is_mounted(&self.writable) && fs::File::open(&self.writable).is_ok_and(sync)
     }
 
     /// fstrim gives a root's unused blocks back to the disk. This takes them again, if

@@ -46,6 +46,8 @@ pub struct Runsc {
     pub identity: RuntimeIdentity,
     /// It registers for `membarrier` each time that it starts, and its platform has no use for that.
     pub registers_needlessly: bool,
+    /// It can be told to honour set-id bits.
+    pub knows_suid: bool,
     /// It has failed with [`MISTAKEN_FOR_THE_HOST`].
     needs_hidden_sysctls: AtomicBool,
 }
@@ -82,11 +84,25 @@ pub struct Runtime {
     platform: Option<String>,
     last: Mutex<Option<Arc<Inspecting>>>,
     is_suspect: AtomicBool,
+    /// The last build that lost a write through a hard link. A new inspection of the same build must not forget that.
+    splitting: Mutex<Option<RuntimeIdentity>>,
 }
 
 impl Runtime {
     pub fn new(configured: PathBuf, platform: Option<String>) -> Self {
-        Self { configured, platform, last: Mutex::default(), is_suspect: AtomicBool::new(false) }
+        let (last, is_suspect, splitting) = Default::default();
+        Self { configured, platform, last, is_suspect, splitting }
+    }
+
+    /// Whether it keeps a size and a cache for each name of a file, and so must ask the host each time.
+    pub fn splits_hard_links(&self, runsc: &Runsc) -> bool {
+        lock(&self.splitting).as_ref() == Some(&runsc.identity)
+    }
+
+    /// Returns whether that is news.
+    pub fn note_split_hard_links(&self) -> bool {
+        let identity = self.identity();
+        lock(&self.splitting).replace(identity.clone()) != Some(identity)
     }
 
     /// Waits for the inspection of a new binary.
@@ -206,6 +222,7 @@ impl Runtime {
             flags,
             identity,
             registers_needlessly,
+            knows_suid: knows("allow-suid"),
             needs_hidden_sysctls: AtomicBool::new(false),
         })
     }

@@ -1,29 +1,22 @@
 //! A request for a sandbox on the wire. Whatever arrives is validated anew.
 
-use std::collections::BTreeMap;
-
-use base::text::{quoted, suggest};
+use base::text::quoted;
 use model::{
     capability::{Extension, MAX_EXTENSIONS},
     policy::{CidrRule, DomainRule, Policy, PortRange, Protocol},
     sandbox::{Amounts, Request, mounts::Wanted},
 };
 
+pub use crate::labels::Labels;
 use crate::{
     capability::extension,
+    labels,
     pb::{
         capability::ExtensionCapabilityRequirement, common as pb,
         common::network_egress_policy::Policy as Kind,
     },
     signed,
 };
-
-/// Labels of a run that stand in for fields that `ExecutionConfig` lacks.
-const USER: &str = "holdfast/user";
-const KEEP_ENTRYPOINT: &str = "holdfast/keep-entrypoint";
-const PIDS_LIMIT: &str = "holdfast/pids-limit";
-
-pub type Labels = BTreeMap<String, String>;
 
 pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
     let amounts = |amounts: Amounts| pb::ResourceQuantity {
@@ -57,12 +50,7 @@ pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
         extension_capability_requirements: request.extensions.iter().map(required).collect(),
         ..Default::default()
     };
-    let labels = [
-        (USER, Some(request.user.clone()).filter(|user| !user.is_empty())),
-        (KEEP_ENTRYPOINT, request.keep_entrypoint.then(|| "true".into())),
-        (PIDS_LIMIT, request.pids_limit.map(|pids| pids.to_string())),
-    ];
-    (config, labels.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    (config, labels::encode(request))
 }
 
 fn encode_policy(policy: &Policy) -> Option<pb::NetworkEgressPolicy> {
@@ -94,12 +82,6 @@ fn encode_policy(policy: &Policy) -> Option<pb::NetworkEgressPolicy> {
 }
 
 pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> Result<Request, String> {
-    let known = [USER, KEEP_ENTRYPOINT, PIDS_LIMIT];
-    if let Some(name) =
-        labels.keys().find(|name| name.starts_with("holdfast/") && !known.contains(&name.as_str()))
-    {
-        return Err(format!("unknown label {}; {}", quoted(name), suggest(name, &known)));
-    }
     if config.extension_capability_requirements.len() > MAX_EXTENSIONS {
         return Err(format!("a request may require at most {MAX_EXTENSIONS} extensions"));
     }
@@ -108,35 +90,26 @@ pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> 
         .extension_capability_requirements
         .into_iter()
         .map(|required| required.capability.unwrap_or_default());
-    Ok(Request {
+    let mut request = Request {
         argv: config.argv,
-        keep_entrypoint: label(labels, KEEP_ENTRYPOINT)?.unwrap_or(false),
         env: config.env,
         cwd: config.cwd,
-        user: label(labels, USER)?.unwrap_or_default(),
         read_only,
         requests: decode_amounts(resources.requests)?,
         limits: decode_amounts(resources.limits)?,
-        pids_limit: label(labels, PIDS_LIMIT)?,
         host_network: config.network.as_ref().is_some_and(|network| network.mode() == pb::NetworkMode::Host),
         mounts: config
             .image_mounts
             .into_iter()
             .map(|mount| Wanted { image: mount.image.trim().into(), target: mount.target })
             .collect(),
-        secret_paths: Vec::new(),
         policy: decode_network(config.network.unwrap_or_default())?,
         extensions: extensions
             .map(|wanted| Extension::new(&wanted.name, &wanted.value))
             .collect::<Result<_, _>>()?,
-    })
-}
-
-fn label<T: std::str::FromStr>(labels: &Labels, name: &str) -> Result<Option<T>, String> {
-    labels
-        .get(name)
-        .map(|text| text.parse().map_err(|_| format!("the label {name} cannot be {}", quoted(text))))
-        .transpose()
+        ..Request::default()
+    };
+    labels::apply(labels, &mut request).map(|()| request)
 }
 
 fn decode_amounts(quantity: Option<pb::ResourceQuantity>) -> Result<Amounts, String> {
@@ -195,6 +168,10 @@ fn decode_cidr(rule: &pb::CidrEgressRule) -> Result<CidrRule, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use model::sandbox::{Lifetime, Setup};
+
     use super::*;
 
     #[test]
@@ -206,6 +183,20 @@ mod tests {
                 user: "app".into(),
                 keep_entrypoint: true,
                 pids_limit: Some(9),
+                name: Some("job".into()),
+                lifetime: Lifetime {
+                    timeout: Some(Duration::from_secs(90)),
+                    idle_timeout: Some(Duration::ZERO),
+                },
+                setup: Setup {
+                    hostname: Some("box".into()),
+                    hosts: vec!["a.test:192.0.2.1".parse().unwrap(), "b:2001:db8::1".parse().unwrap()],
+                    shm_bytes: Some(5000),
+                    no_init: true,
+                    allow_new_privileges: true,
+                },
+                keep_files: true,
+                remove: true,
                 limits: Amounts { cpu_milli: Some(1), memory_bytes: Some(2), storage_bytes: Some(3) },
                 extensions: vec!["example.com/a=b".parse().unwrap()],
                 policy,

@@ -2,8 +2,11 @@
 
 pub mod allocation;
 pub mod capability;
+pub mod copy;
+pub mod description;
 pub mod dialects;
 pub mod execution;
+pub mod labels;
 pub mod run;
 
 use std::time::{Duration, UNIX_EPOCH};
@@ -44,6 +47,9 @@ pub const ATTACHED: &str = "holdfast-attached";
 
 /// Metadata on the archive calls: symbolic links are carried, which the wire has no policy for.
 pub const KEEP_LINKS: &str = "holdfast-keep-links";
+
+/// Metadata on Process and Exec: the command is left to run, and the call ends as soon as it has started.
+pub const DETACHED: &str = "holdfast-detached";
 
 /// Metadata on the status of a command that did not start: its program is at fault.
 pub const CANNOT_RUN: &str = "holdfast-cannot-run";

@@ -1,9 +1,11 @@
 //! `holdfast cp`, with the rules of `docker cp`.
 
-mod local;
+mod pack;
+mod unpack;
 
 use std::{
     io::{self, BufWriter, Write},
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
 
@@ -16,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tonic::{Code, Request};
 use wire::{
-    KEEP_LINKS,
+    copy::Options,
     pb::{
         file::SandboxFileKind,
         sandbox::{
@@ -26,14 +28,26 @@ use wire::{
     },
 };
 
-use super::client::{Client, answer, explain};
+use super::{
+    client::{Client, answer, explain},
+    sandbox,
+};
 
 #[derive(clap::Args)]
 #[command(
     after_help = "If DEST is a directory, SOURCE is copied into it; end SOURCE in /. to copy only its contents. \
-For the local side, - is a tar stream on standard input or output."
+A path in a sandbox is taken from its root. For the local side, - is a tar stream on standard input or output."
 )]
 pub struct Arguments {
+    /// Keep the files' owners. Otherwise they go to the workload's user, or to you; a tar stream always keeps them
+    #[arg(short, long)]
+    archive: bool,
+    /// If SOURCE is a link, copy what it leads to
+    #[arg(short = 'L', long)]
+    follow_link: bool,
+    /// Accepted out of Docker habit: no progress is shown
+    #[arg(short = 'q', long = "quiet", hide = true)]
+    _quiet: bool,
     /// ID:PATH, or a local path
     source: String,
     /// A local path, or ID:PATH
@@ -42,8 +56,12 @@ pub struct Arguments {
 }
 
 /// A local path that has a colon is told apart by a slash before it, as in ./a:b.
-fn in_a_sandbox(text: &str) -> Option<(&str, &str)> {
-    text.split_once(':').filter(|(id, _)| !id.is_empty() && !id.contains('/'))
+fn in_a_sandbox(text: &str) -> Result<Option<(&str, String)>> {
+    let Some((id, path)) = text.split_once(':').filter(|(id, _)| !id.is_empty() && !id.contains('/')) else {
+        return Ok(None);
+    };
+    ensure!(!path.is_empty(), "{id}: must be followed by a path");
+    Ok(Some((id, format!("/{}", path.trim_start_matches('/')))))
 }
 
 /// Where the copy's top goes.
@@ -51,34 +69,42 @@ fn landing(source: &str, is_dir: bool, destination: &str, is_a_dir_there: bool) 
     let wants_contents = source == "." || source.ends_with("/.");
     match Path::new(source).file_name().filter(|_| is_a_dir_there && !wants_contents) {
         Some(name) => Ok(Path::new(destination).join(name)),
+        // The root has no name to be copied under.
+        None if is_a_dir_there => Ok(destination.into()),
         None if !is_dir && destination.ends_with('/') => bail!("there is no directory {destination}"),
         None => Ok(destination.into()),
     }
 }
 
-fn keeping_links<T>(message: T) -> Request<T> {
+fn with<T>(options: Options, message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert(KEEP_LINKS, 1.into());
+    options.write(request.metadata_mut());
     request
 }
 
-pub async fn run(Arguments { source, destination }: Arguments) -> Result<u8> {
-    match (in_a_sandbox(&source), in_a_sandbox(&destination)) {
-        (Some((id, path)), None) => download(id, path, &destination).await,
-        (None, Some((id, path))) => upload(&source, id, path).await,
-        _ => bail!("exactly one of the two must be in a sandbox, written ID:PATH"),
+pub async fn run(Arguments { archive, follow_link, source, destination, .. }: Arguments) -> Result<u8> {
+    let options = Options {
+        keep_links: true,
+        is_exact: true,
+        follow: follow_link,
+        is_named: false,
+        keep_owners: archive,
+    };
+    match (in_a_sandbox(&source)?, in_a_sandbox(&destination)?) {
+        (Some((id, path)), None) => download(id, &path, &destination, options).await,
+        (None, Some((id, path))) => upload(&source, id, &path, options).await,
+        (Some(_), Some(_)) => {
+            bail!("to copy between sandboxes, use a pipe: holdfast cp A:PATH - | holdfast cp - B:DIR")
+        }
+        (None, None) => bail!("exactly one of the two must be in a sandbox, written ID:PATH"),
     }
     .map(|()| 0)
 }
 
-/// Links are followed. Whatever else is wrong with the path, the copy itself reports.
-async fn is_a_dir_in(client: &Client, id: &str, path: &str) -> Result<bool> {
-    ensure!(!path.is_empty(), "{id}: must be followed by a path");
-    match client
-        .sandboxes()
-        .stat_file(StatFileRequest { allocation_id: id.into(), path: format!("{path}/.") })
-        .await
-    {
+/// Whatever else is wrong with the path, the copy itself reports.
+async fn is_a_dir_in(client: &Client, id: &str, path: &str, follow: bool) -> Result<bool> {
+    let path = if follow { format!("{path}/.") } else { path.into() };
+    match client.sandboxes().stat_file(StatFileRequest { allocation_id: id.into(), path }).await {
         Ok(found) => {
             Ok(found.get_ref().info.as_ref().is_some_and(|info| info.kind() == SandboxFileKind::Directory))
         }
@@ -87,24 +113,34 @@ async fn is_a_dir_in(client: &Client, id: &str, path: &str) -> Result<bool> {
     }
 }
 
-async fn download(id: &str, path: &str, destination: &str) -> Result<()> {
+async fn download(id: &str, path: &str, destination: &str, options: Options) -> Result<()> {
     let client = Client::connect().await?;
-    let is_dir = is_a_dir_in(&client, id, path).await?;
+    let is_dir = is_a_dir_in(&client, id, path, options.follow).await?;
     let top = (destination != "-")
         .then(|| landing(path, is_dir, destination, Path::new(destination).is_dir()))
         .transpose()?;
     let request =
         DownloadArchiveRequest { allocation_id: id.into(), path: path.into(), ..Default::default() };
-    let chunks = answer(client.sandboxes().download_archive(keeping_links(request))).await?;
+    let request = with(Options { is_named: top.is_none(), ..options }, request);
+    let chunks = match client.sandboxes().download_archive(request).await {
+        Err(status) if status.code() == Code::FailedPrecondition && has_ended(&client, id).await => {
+            bail!("{}. Files are kept after the end only with `holdfast run --keep-files`", status.message())
+        }
+        opened => opened.map_err(explain)?.into_inner(),
+    };
     let chunks = chunks
         .map_ok(|message| io::Cursor::new(message.chunk))
         .map_err(|status| io::Error::other(explain(status).to_string()));
     let mut tar = SyncIoBridge::new(StreamReader::new(chunks));
     blocking(move || match top {
-        Some(top) => local::unpack(tar, &top, is_dir),
+        Some(top) => unpack::unpack(tar, &top, options.keep_owners),
         None => Ok(io::copy(&mut tar, &mut io::stdout().lock()).and_then(|_| io::stdout().flush())?),
     })
     .await
+}
+
+async fn has_ended(client: &Client, id: &str) -> bool {
+    sandbox::describe_one(client, id, false).await.is_ok_and(|one| one.end_reason.is_some() && !one.has_files)
 }
 
 struct Chunks(mpsc::Sender<Payload>);
@@ -122,24 +158,34 @@ impl Write for Chunks {
     }
 }
 
-async fn upload(source: &str, id: &str, path: &str) -> Result<()> {
+async fn upload(source: &str, id: &str, path: &str, mut options: Options) -> Result<()> {
     let client = Client::connect().await?;
-    let is_a_dir_there = is_a_dir_in(&client, id, path).await?;
+    let is_a_dir_there = is_a_dir_in(&client, id, path, true).await?;
     // The directory to unpack into, and what to pack under which name.
     let (into, packing) = if source == "-" {
+        (options.keep_owners, options.follow) = (true, false);
         (PathBuf::from(path), None)
     } else {
-        let is_dir = Path::new(source).metadata().with_context(|| format!("cannot read {source}"))?.is_dir();
+        let unreadable = || format!("cannot read {source}");
+        let real = if options.follow {
+            Path::new(source).canonicalize().with_context(unreadable)?
+        } else {
+            source.into()
+        };
+        let kind = real.symlink_metadata().with_context(unreadable)?.file_type();
+        let (is_dir, is_special) =
+            (kind.is_dir(), kind.is_socket() || kind.is_char_device() || kind.is_block_device());
+        ensure!(!is_special, "{source} is a socket or a device, which cannot be copied");
         let top = landing(source, is_dir, path, is_a_dir_there)?;
+        // A link that is named as the destination is followed.
+        options.follow = !is_dir && !is_a_dir_there;
         match top
             .parent()
             .zip(top.file_name())
             .filter(|_| !(is_dir && is_a_dir_there && top == Path::new(path)))
         {
-            Some((parent, name)) => {
-                (Path::new(".").join(parent), Some((PathBuf::from(source), PathBuf::from(name))))
-            }
-            None => (top, Some((source.into(), ".".into()))),
+            Some((parent, name)) => (parent.to_owned(), Some((real, PathBuf::from(name)))),
+            None => (top, Some((real, ".".into()))),
         }
     };
     let open = UploadArchiveOpen {
@@ -154,7 +200,7 @@ async fn upload(source: &str, id: &str, path: &str) -> Result<()> {
     let pack = blocking(move || {
         let mut tar = BufWriter::with_capacity(CHUNK_BYTES, Chunks(chunks));
         match packing {
-            Some((source, name)) => local::pack(&source, &name, &mut tar)?,
+            Some((source, name)) => pack::pack(&source, &name, &mut tar)?,
             None => drop(io::copy(&mut io::stdin().lock(), &mut tar)?),
         }
         tar.flush()?;
@@ -168,7 +214,8 @@ async fn upload(source: &str, id: &str, path: &str) -> Result<()> {
     .filter_map(async |()| None);
     let requests = stream::iter([Payload::Open(open)]).chain(ReceiverStream::new(queued)).chain(end);
     let mut sandboxes = client.sandboxes();
-    let call = answer(sandboxes.upload_archive(keeping_links(
+    let call = answer(sandboxes.upload_archive(with(
+        options,
         requests.map(|payload| UploadArchiveRequest { payload: Some(payload) }),
     )));
     // The agent's refusal is the better explanation of a packing that it has cut short.

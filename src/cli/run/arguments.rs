@@ -1,19 +1,29 @@
 //! The flags of `holdfast run`, and the request that they come to.
 
-use std::{collections::BTreeMap, ffi::OsString};
+use std::{collections::BTreeMap, ffi::OsString, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
-use base::quantity::{parse_bytes, parse_cpu};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base::{
+    encoding,
+    quantity::{parse_bytes, parse_cpu},
+    text::quoted,
+};
 use clap::Args;
 use model::{
     image::Reference,
+    policy::Policy,
     sandbox::{
-        Amounts, Request,
+        Amounts, Lifetime, Request, Setup, lifetime,
         mounts::{HOST_PREFIX, Wanted},
     },
 };
 
-use super::secrets::SecretFlags;
+use wire::labels::{self, Labels};
+
+use super::{
+    env_file,
+    secrets::{self, SecretFlags},
+};
 use crate::cli::{
     input::InputFlags,
     policy_flags::{PolicyFlags, each},
@@ -25,6 +35,9 @@ pub struct CommandFlags {
     /// Set a variable; without =VALUE, pass on this shell's
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
+    /// Set the variables in this file, one NAME=VALUE to a line
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<String>,
     /// The working directory
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<String>,
@@ -41,21 +54,31 @@ impl CommandFlags {
                 format!("--env: {text} is not set here (sudo drops most variables); write {text}=VALUE")
             }),
         };
-        self.env.iter().map(variable).collect()
+        let mut variables = BTreeMap::new();
+        for file in &self.env_file {
+            let text =
+                encoding::decode(&secrets::read("--env-file", file)?).map_err(|error| error.to_string());
+            let parsed = text.and_then(|text| env_file::parse(&text, |name| std::env::var(name).ok()));
+            variables.extend(parsed.map_err(|cause| anyhow!("--env-file: {file}: {cause}"))?);
+        }
+        variables.into_iter().map(Ok).chain(self.env.iter().map(variable)).collect()
     }
 }
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With no egress flag, egress is unrestricted. Exits with the workload's code, or with 125 if it was refused or could not start."
+    after_help = "With no egress flag, egress is unrestricted. Exits with the workload's code, with 124 after a timeout, or with 125 if it was refused or could not start."
 )]
 pub struct Arguments {
     /// Print the sandbox's id once it runs, and leave it running
     #[arg(short, long)]
     pub detach: bool,
-    /// Accepted out of Docker habit: a sandbox's files are always removed when it ends
-    #[arg(long = "rm", hide = true)]
-    _remove: bool,
+    /// A name that works wherever its id does
+    #[arg(long)]
+    name: Option<String>,
+    /// A label that `ps` shows and filters by
+    #[arg(short, long, value_name = "KEY[=VALUE]")]
+    label: Vec<String>,
     #[command(flatten)]
     pub input: InputFlags,
     #[command(flatten)]
@@ -72,6 +95,37 @@ pub struct Arguments {
     /// Use the node's own network, with no policy, if sandbox.allow_host_network allows it
     #[arg(long)]
     host_network: bool,
+    /// none is the same as --deny-all; bridge is the default
+    #[arg(long, alias = "net", value_name = "none|bridge", value_parser = is_no_network)]
+    network: Option<bool>,
+    /// Its host name [default: its id]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
+    /// Add a line to /etc/hosts. The egress policy must still allow the address
+    #[arg(long, value_name = "NAME:ADDRESS")]
+    add_host: Vec<String>,
+    /// The size of /dev/shm, which counts as memory [default: 64Mi]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    shm_size: Option<String>,
+    /// With --init=false, the workload is PID 1 itself
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true", action = clap::ArgAction::Set)]
+    init: bool,
+    /// Let set-id programs such as sudo gain privileges, inside the sandbox only
+    #[arg(long)]
+    allow_new_privileges: bool,
+
+    /// Kill it this long after its start, such as 90s or 2h; 0 is no limit [default: the node's, none]
+    #[arg(long, value_name = "TIME", value_parser = lifetime::parse, help_heading = "Lifetime")]
+    timeout: Option<Duration>,
+    /// Kill it after this long with no command, file call or reader of its output [default: the node's, none]
+    #[arg(long, value_name = "TIME", value_parser = lifetime::parse, help_heading = "Lifetime")]
+    idle_timeout: Option<Duration>,
+    /// Keep its files after its end, for `holdfast cp`, until `holdfast rm` or the end of retention
+    #[arg(long, conflicts_with_all = ["remove", "read_only"], help_heading = "Lifetime")]
+    keep_files: bool,
+    /// Remove its record and its output when it ends
+    #[arg(long = "rm", help_heading = "Lifetime")]
+    pub remove: bool,
 
     /// Hard memory limit, gVisor's own share included, such as 256Mi
     #[arg(short, long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
@@ -80,7 +134,13 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
     ephemeral_storage: Option<String>,
     /// Hard CPU limit, such as 0.5 or 500m
-    #[arg(long, value_name = "CPUS", help_heading = "Limits", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        visible_alias = "cpus",
+        value_name = "CPUS",
+        help_heading = "Limits",
+        allow_hyphen_values = true
+    )]
     cpu: Option<String>,
     /// Most processes and threads, from 8 to 65536 [default: the node's, 1024]
     #[arg(long, value_name = "N", help_heading = "Limits")]
@@ -103,12 +163,24 @@ pub struct Arguments {
 }
 
 fn mount(text: &str) -> Result<Wanted, String> {
-    let (target, image) = text.split_once('=').ok_or("write PATH=IMAGE or PATH=host:DIR")?;
+    let (target, image) = text.split_once('=').filter(|(target, _)| target.starts_with('/')).ok_or(
+        "write PATH=IMAGE or PATH=host:DIR, where PATH is an absolute path in the sandbox; every mount is read-only",
+    )?;
     let image = match image.strip_prefix(HOST_PREFIX).and_then(|dir| std::path::absolute(dir).ok()) {
         Some(dir) => format!("{HOST_PREFIX}{}", dir.display()),
         None => super::anchored(image),
     };
     Ok(Wanted { image, target: target.into() })
+}
+
+fn is_no_network(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "none" => Ok(true),
+        "bridge" | "default" => Ok(false),
+        _ => Err(
+            "a sandbox has a network of its own; say what it may reach with --allow-domain or --allow-cidr",
+        ),
+    }
 }
 
 /// On the wire zero means "no limit", which is not what anyone who types it may rely on.
@@ -125,9 +197,10 @@ impl Arguments {
             return Ok(());
         }
         let flags = Self::augment_args(clap::Command::new("run"));
+        // Not --timeout and the like, which many a command has too.
         let limits = flags
             .get_arguments()
-            .filter(|flag| flag.get_help_heading().is_some_and(|heading| heading != "Secrets"))
+            .filter(|flag| matches!(flag.get_help_heading(), Some("Limits" | "Egress")))
             .filter_map(clap::Arg::get_long);
         let is_given = |flag: &String| self.command.iter().any(|word| word.split('=').next() == Some(flag));
         match limits.map(|name| format!("--{name}")).find(is_given) {
@@ -135,6 +208,25 @@ impl Arguments {
                 "{flag} comes after the command, so it would not apply; put it before the image, or put -- before the command"
             ),
             None => Ok(()),
+        }
+    }
+
+    pub fn labels(&self) -> Result<Labels> {
+        let label = |text: &str| match text.split_once('=').unwrap_or((text, "")) {
+            ("", _) => Err(format!("{} has no key", quoted(text))),
+            (key, _) if key.starts_with(labels::PREFIX) => {
+                Err(format!("{} is for the options of run", labels::PREFIX))
+            }
+            (key, value) => Ok((key.into(), value.into())),
+        };
+        Ok(each("--label", &self.label, label)?.into_iter().collect())
+    }
+
+    fn policy(&self) -> Result<Policy> {
+        match (self.network, self.egress.policy()?) {
+            (Some(true), Policy::Unrestricted | Policy::DenyAll) => Ok(Policy::DenyAll),
+            (Some(true), _) => bail!("--network none cannot be combined with a policy that allows anything"),
+            (_, policy) => Ok(policy),
         }
     }
 
@@ -159,11 +251,22 @@ impl Arguments {
                 storage_bytes: limit("--ephemeral-storage", &self.ephemeral_storage, parse_bytes)?,
             },
             pids_limit: self.pids_limit,
-            policy: self.egress.policy()?,
+            policy: self.policy()?,
             extensions: each("--require", &self.require, str::parse)?,
             host_network: self.host_network,
             mounts: each("--mount", &self.mount, mount)?,
             secret_paths: Vec::new(),
+            name: self.name.clone(),
+            setup: Setup {
+                hostname: self.hostname.clone(),
+                hosts: each("--add-host", &self.add_host, str::parse)?,
+                shm_bytes: limit("--shm-size", &self.shm_size, parse_bytes)?,
+                no_init: !self.init,
+                allow_new_privileges: self.allow_new_privileges,
+            },
+            lifetime: Lifetime { timeout: self.timeout, idle_timeout: self.idle_timeout },
+            keep_files: self.keep_files,
+            remove: self.remove,
         })
     }
 }

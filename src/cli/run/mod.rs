@@ -1,6 +1,7 @@
 //! `holdfast run`: an environment and a run, made through the same services as any client's.
 
 mod arguments;
+mod env_file;
 mod progress;
 mod secrets;
 
@@ -13,8 +14,10 @@ use node::image_cache::TRANSIENT;
 use wire::{
     execution,
     pb::{
-        agent::{CheckAdmissionRequest, CreateSandboxRequest, ReadEgressLogRequest, SignalSandboxRequest},
-        common::WorkloadDiagnosticCode,
+        agent::{
+            CheckAdmissionRequest, CreateSandboxRequest, ReadEgressLogRequest, RemoveSandboxRequest,
+            SignalSandboxRequest,
+        },
         environment::{
             CreateEnvironmentRequest, DeleteEnvironmentRequest, Environment, EnvironmentImageSource,
             EnvironmentSpec,
@@ -29,14 +32,17 @@ use super::{
     client::{Client, NoAgent, answer, explain, prompt_answer},
     input::{InputFlags, RawMode, Sender},
     logs,
+    sandbox::{self, Row},
     terminal::{self, Interrupts},
 };
 
 pub const NOT_STARTED: u8 = 125;
+/// As timeout(1) has it.
+const TIMED_OUT: u8 = 124;
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
-    let request = arguments.request()?;
+    let (request, own_labels) = (arguments.request()?, arguments.labels()?);
     let (input, secrets) = (arguments.input, &arguments.secrets);
     if !arguments.detach {
         input.check()?;
@@ -47,7 +53,8 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 
     // From here on there is something to clean up, so a signal no longer just ends the process.
     let mut interrupts = Interrupts::listen()?;
-    let (config, labels) = execution::encode(&request);
+    let (config, mut labels) = execution::encode(&request);
+    labels.extend(own_labels);
     let create = CreateRunRequest {
         environment_id: environment_id.clone(),
         config: Some(config),
@@ -70,14 +77,19 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     };
     drop(raw);
     match followed {
-        Ok(run) if arguments.detach && (run.status() == RunStatus::Running || run.exit_code.is_some()) => {
+        Ok((run, _))
+            if arguments.detach && (run.status() == RunStatus::Running || run.exit_code.is_some()) =>
+        {
             terminal::print(&id).map(|()| 0)
         }
-        Ok(run) => {
-            if run.status() == RunStatus::Failed && std::io::stderr().is_terminal() {
+        Ok((run, verdict)) => {
+            if arguments.remove {
+                // The agent would do it in a moment, but the caller may look at once.
+                client.own_sandboxes().remove_sandbox(RemoveSandboxRequest { id, force: false }).await.ok();
+            } else if run.status() == RunStatus::Failed && std::io::stderr().is_terminal() {
                 mention_denials(&client, &id).await.ok();
             }
-            conclude(&run)
+            Ok(conclude(&run, verdict.as_deref()))
         }
         Err(error) if error.is::<NoAgent>() => {
             bail!("{error}. If the workload had started, it goes on; follow it with `holdfast logs -f {id}`")
@@ -123,24 +135,36 @@ pub async fn fetch_image(client: &Client, image: &str, rootfs_readonly: bool) ->
     created.environment.context("the agent returned no environment")
 }
 
-/// Returns the run once it has ended or, when detaching, once it has started.
-async fn follow(client: &Client, id: &str, detach: bool) -> Result<Run> {
-    let is_whole = detach || logs::attach(client, id).await?;
-    let mut versions =
-        prompt_answer(client.runs().watch_run(WatchRunRequest { run_id: id.into(), after_version: 0 }))
-            .await?;
+/// Returns the run, with its verdict, once it has ended or, when detaching, once it has started.
+async fn follow(client: &Client, id: &str, detach: bool) -> Result<(Run, Option<String>)> {
+    let output = async { Ok(detach || logs::attach(client, id).await?) };
+    // Beside the output and not after it, since with --rm the record may be gone by the time that a slow reader has all.
+    let ending = async {
+        let is_awaited = |status| status != RunStatus::Starting && (detach || status != RunStatus::Running);
+        let run = watch_until(client, id, is_awaited).await?;
+        let mut verdict = diagnostic_name(&run).map(String::from);
+        if run.status() == RunStatus::Failed
+            && let Ok(described) = sandbox::describe_one(client, id, false).await
+        {
+            verdict = Row::from(described).verdict().map(String::from);
+        }
+        anyhow::Ok((run, verdict))
+    };
+    let (is_whole, (run, verdict)) = tokio::try_join!(output, ending)?;
+    ensure!(
+        is_whole || run.status() != RunStatus::Succeeded,
+        "the workload succeeded, but some of its output was lost"
+    );
+    Ok((run, verdict))
+}
+
+pub async fn watch_until(client: &Client, id: &str, is_awaited: impl Fn(RunStatus) -> bool) -> Result<Run> {
+    let request = WatchRunRequest { run_id: id.into(), after_version: 0 };
+    let mut versions = prompt_answer(client.runs().watch_run(request)).await?;
     loop {
-        let run = versions
-            .message()
-            .await
-            .map_err(explain)?
-            .and_then(|message| message.run)
-            .context("the agent lost track of the run")?;
-        if run.status() != RunStatus::Starting {
-            ensure!(
-                is_whole || run.status() != RunStatus::Succeeded,
-                "the workload succeeded, but some of its output was lost"
-            );
+        let message = versions.message().await.map_err(explain)?;
+        let run = message.and_then(|message| message.run).context("the agent lost track of the run")?;
+        if is_awaited(run.status()) {
             return Ok(run);
         }
     }
@@ -185,10 +209,13 @@ async fn mention_denials(client: &Client, id: &str) -> Result<()> {
     Ok(())
 }
 
-fn conclude(run: &Run) -> Result<u8> {
-    let by_itself = run.exit_code.is_some() && run.diagnostic_code() == WorkloadDiagnosticCode::ProcessExited;
-    if let Some(name) = diagnostic_name(run).filter(|_| !by_itself) {
-        terminal::complain(&format!("{name}: sandbox {}: {}", run.id, run.message));
+fn conclude(run: &Run, verdict: Option<&str>) -> u8 {
+    let by_itself = run.exit_code.is_some() && verdict == Some("PROCESS_EXITED");
+    if let Some(verdict) = verdict.filter(|_| !by_itself) {
+        terminal::complain(&format!("{verdict}: sandbox {}: {}", run.id, run.message));
     }
-    Ok(run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(NOT_STARTED))
+    match verdict {
+        Some("TIMEOUT" | "IDLE_TIMEOUT") => TIMED_OUT,
+        _ => run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(NOT_STARTED),
+    }
 }

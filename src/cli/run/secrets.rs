@@ -18,7 +18,7 @@ pub struct SecretFlags {
 }
 
 /// A pipe will do, as from `<(vault read …)`.
-fn read(flag: &str, path: &str) -> Result<Vec<u8>> {
+pub(super) fn read(flag: &str, path: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read =
         File::open(path).and_then(|file| file.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut bytes));

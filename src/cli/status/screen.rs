@@ -195,6 +195,9 @@ impl Screen {
                     count.active, count.starting, count.stopped
                 ),
             );
+            for import in &status.imports {
+                self.field("Importing", &format!("{}: {}", import.image, import.progress()));
+            }
             if let Some(pool) = &status.warm_pool {
                 self.field("Warm pool", &warm_pool(pool));
             }

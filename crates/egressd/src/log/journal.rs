@@ -2,7 +2,10 @@
 
 use std::{
     fs::File,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -14,6 +17,13 @@ use super::{Entry, ring};
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// For each verdict. Further entries are only counted.
 const MAX_BATCH: usize = 128;
+
+/// In all logs since this process started: how many were denied, and how many allowed.
+static VERDICTS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+pub fn verdicts() -> [u64; 2] {
+    VERDICTS.each_ref().map(|count| count.load(Ordering::Relaxed))
+}
 
 #[derive(Default)]
 struct Pending {
@@ -42,6 +52,7 @@ impl Journal {
     }
 
     pub fn note(self: &Arc<Self>, entry: &Entry, unix_micros: u64) {
+        VERDICTS[usize::from(entry.allowed)].fetch_add(1, Ordering::Relaxed);
         let mut pending = lock(&self.pending);
         let batch = &mut pending.batches[usize::from(entry.allowed)];
         if let Some(same) =

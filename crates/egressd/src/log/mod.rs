@@ -13,7 +13,7 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, Result};
 use base::files;
 pub use entry::{Attempt, Entry, Failure};
-pub use journal::Journal;
+pub use journal::{Journal, verdicts};
 pub use ring::MAX_FILE_BYTES;
 
 /// In the order of `usize::from(entry.allowed)`.

@@ -20,6 +20,7 @@ mod ports;
 pub mod rules;
 mod seal;
 pub mod survey;
+mod traffic;
 mod transplant;
 mod wiring;
 

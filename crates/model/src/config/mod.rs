@@ -21,7 +21,7 @@ use ipnet::Ipv4Net;
 pub use keys::{misspelt_variables, variables};
 pub use settings::{
     Api, Capacity, CapacityGroup, Config, Images, Kubernetes, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Network,
-    Retention, Sandbox, WarmPool,
+    Retention, Sandbox, TimeLimit, WarmPool,
 };
 pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen_address, time_limit};
 
@@ -94,6 +94,8 @@ impl Config {
                 max_output: 64 * MIB,
                 allow_host_network: false,
                 allow_host_mounts: Vec::new(),
+                timeout: TimeLimit::default(),
+                idle_timeout: TimeLimit::default(),
             },
             warm_pool: WarmPool::default(),
             retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
@@ -159,6 +161,15 @@ impl Config {
 
         if self.capacity_group.id.is_some() && self.capacity_group.file.is_none() {
             return Err(("capacity_group.id", "also set capacity_group.file, which describes it".into()));
+        }
+
+        let Sandbox { timeout, idle_timeout, .. } = self.sandbox;
+        for (key, limit) in
+            [("sandbox.default_timeout", timeout), ("sandbox.default_idle_timeout", idle_timeout)]
+        {
+            if limit.max.is_some() && limit.default > limit.max {
+                return Err((key, format!("it is above {}", key.replace("default", "max"))));
+            }
         }
 
         if self.warm_pool.size > 0 {

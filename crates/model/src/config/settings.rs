@@ -55,6 +55,14 @@ pub struct Sandbox {
     pub max_output: u64,
     pub allow_host_network: bool,
     pub allow_host_mounts: Vec<PathBuf>,
+    pub timeout: TimeLimit,
+    pub idle_timeout: TimeLimit,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct TimeLimit {
+    pub default: Option<Duration>,
+    pub max: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -132,20 +132,15 @@ pub fn host_and_port(text: &str) -> Parsed<String> {
     address.ok_or_else(|| format!("{} must be of the form HOST:PORT", quoted(text)))
 }
 
-/// A port, an address of this machine's loopback with one, or `off`.
-pub fn loopback_port(text: &str) -> Parsed<Option<SocketAddr>> {
+/// A port of the loopback, an address with a port, or `off`.
+pub fn monitoring_address(text: &str) -> Parsed<Option<SocketAddr>> {
     if text.is_empty() || flag(text) == Ok(false) {
         return Ok(None);
     }
-    let lower = text.to_lowercase();
-    let port = lower.strip_prefix("localhost:").unwrap_or(&lower).parse().ok();
-    let address = port.map(|port| SocketAddr::from(([127, 0, 0, 1], port))).or(text.parse().ok());
-    match address.filter(|address| address.ip().is_loopback() && address.port() != 0) {
-        None => {
-            Err(format!("{} must be a port, a loopback address such as 127.0.0.1:9477, or off", quoted(text)))
-        }
-        address => Ok(address),
-    }
+    let address = listen_address(text).or_else(|_| listen_address(&format!("127.0.0.1:{text}")));
+    address.map(Some).map_err(|_| {
+        format!("{} must be a port, an address such as 127.0.0.1:9477 or 0.0.0.0:9477, or off", quoted(text))
+    })
 }
 
 /// Docker Hub has several names.

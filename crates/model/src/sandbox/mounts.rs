@@ -4,14 +4,13 @@
 use std::path::{Component, Path, PathBuf};
 
 use base::text::quoted;
+use guest::RESERVED;
 use serde::{Deserialize, Serialize};
 
 use crate::image::Image;
 
 pub const MAX_TARGETS: usize = 32;
 pub const HOST_PREFIX: &str = "host:";
-/// gVisor's own, and the helper's.
-const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", "/.holdfast"];
 
 /// As it was asked for.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

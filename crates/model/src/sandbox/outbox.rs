@@ -104,8 +104,7 @@ mod tests {
     };
 
     fn stopped() -> Phase {
-        let (exit_code, diagnostic, message, mend, output_bytes) = Default::default();
-        Phase::Stopped(Ending { exit_code, diagnostic, message, mend, output_bytes })
+        Phase::Stopped(Ending::default())
     }
 
     fn trouble(seen: usize) -> Vec<Trouble> {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Usage;
+
 /// The discriminants are the wire's numbers.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
@@ -17,7 +19,46 @@ pub enum Diagnostic {
     OperatorForceTerminated = 11,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// Why a sandbox ended, more finely than the wire's diagnostics can say.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum EndReason {
+    Exited,
+    StorageFull,
+    MemoryLimitExceeded,
+    Timeout,
+    IdleTimeout,
+    LeaseExpired,
+    ClosedByClient,
+    StoppedByOperator,
+    DeletedByControlPlane,
+    EnforcementLost,
+    StartFailed,
+    /// Its end was not seen, or a later build has a name for it.
+    #[serde(other)]
+    Unknown,
+}
+
+impl EndReason {
+    /// The nearest that the wire has, for any but a plain success.
+    pub(super) fn diagnostic(self) -> Diagnostic {
+        match self {
+            Self::Exited | Self::StorageFull | Self::Unknown => Diagnostic::ProcessExited,
+            Self::MemoryLimitExceeded => Diagnostic::MemoryLimitExceeded,
+            Self::Timeout | Self::IdleTimeout | Self::LeaseExpired => Diagnostic::ExecutionLeaseExpired,
+            Self::ClosedByClient | Self::StoppedByOperator | Self::DeletedByControlPlane => {
+                Diagnostic::OperatorForceTerminated
+            }
+            Self::EnforcementLost => Diagnostic::CapabilityEnforcementLost,
+            Self::StartFailed => Diagnostic::RuntimeStartError,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {
     /// Absent if the workload never started, or if nobody saw it end.
     pub exit_code: Option<i32>,
@@ -27,6 +68,14 @@ pub struct Ending {
     /// What the operator can do, where that is known.
     pub mend: String,
     pub output_bytes: u64,
+    /// Absent if the first release recorded it.
+    #[serde(default)]
+    pub reason: Option<EndReason>,
+    #[serde(default)]
+    pub usage: Usage,
+    /// Its writable layer stays on the disk, and charged, for as long as its record does.
+    #[serde(default)]
+    pub has_files: bool,
 }
 
 impl Ending {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Ending, Environment, Kind, Phase, Spec, mounts::Mount, outbox::Notice};
+use super::{Allocation, EndReason, Ending, Environment, Kind, Phase, Spec, mounts::Mount, outbox::Notice};
 use crate::{
     capability::{Reason, audit_schedule::Trouble},
     config::ControlPlane,
@@ -29,6 +29,9 @@ pub struct Record {
     pub cgroup: Option<PathBuf>,
     pub phase: Phase,
     pub stop_requested: bool,
+    /// Whose that request was.
+    #[serde(default)]
+    pub stop_reason: Option<EndReason>,
     /// The node's uptime at which that stop's grace period ends, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kill_at: Option<Duration>,
@@ -41,6 +44,9 @@ pub struct Record {
     /// Of the boot that it was started in.
     #[serde(default)]
     pub boot_id: Option<String>,
+    /// The node's uptime at which its workload was started.
+    #[serde(default)]
+    pub started_at: Option<Duration>,
     pub created_ms: u64,
     pub updated_ms: u64,
 }
@@ -135,6 +141,25 @@ impl Record {
 
     pub fn ending(&self) -> Option<&Ending> {
         if let Phase::Stopped(ending) = &self.phase { Some(ending) } else { None }
+    }
+
+    pub fn has_files(&self) -> bool {
+        self.ending().is_some_and(|ending| ending.has_files)
+    }
+
+    /// The node's uptime at which its shim kills it.
+    pub fn deadline(&self) -> Option<Duration> {
+        Some(self.started_at? + self.spec.lifetime.timeout.filter(|_| self.is_listed())?)
+    }
+
+    pub fn hostname(&self) -> &str {
+        self.spec.request.setup.hostname.as_ref().unwrap_or(&self.id)
+    }
+
+    /// One that has ended and is about to be removed gives its name up.
+    pub fn holds_name(&self, name: &str) -> bool {
+        let request = &self.spec.request;
+        request.name.as_deref() == Some(name) && !(request.remove && self.ending().is_some())
     }
 
     /// The loss that it was stopped for, or is being.

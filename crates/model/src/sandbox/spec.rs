@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use base::{quantity::format_bytes, text::quoted};
+use base::{quantity::format_bytes, random, text::quoted};
 use guest::protocol::{SecretFile, Size, Workload};
 use serde::{Deserialize, Serialize};
 
-use super::mounts;
+use super::{Lifetime, Setup, mounts};
 use crate::{
     capability::{Extension, Key, Platform, admission::Resources},
     cgroup,
@@ -18,6 +18,9 @@ use crate::{
 const DEFAULT_CPU_REQUEST_MILLI: u64 = 500;
 /// Half of what exec takes, which leaves room for the image's own variables.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
+/// Of one argument or `NAME=VALUE`, with its final NUL. It is Linux's limit, and gVisor's.
+const MAX_WORD_BYTES: usize = 128 << 10;
+const MAX_NAME_BYTES: usize = 128;
 pub const MAX_SECRET_BYTES: usize = 1 << 20;
 pub const DEFAULT_SECRET_MODE: u32 = 0o400;
 
@@ -50,6 +53,17 @@ pub struct Request {
     /// The paths of its secret files, in the order of [`Handover::secret_files`].
     #[serde(default)]
     pub secret_paths: Vec<String>,
+    #[serde(default)]
+    pub name: Option<String>,
+    #[serde(default)]
+    pub setup: Setup,
+    #[serde(default)]
+    pub lifetime: Lifetime,
+    #[serde(default)]
+    pub keep_files: bool,
+    /// Its record goes as soon as it has ended and been read.
+    #[serde(default)]
+    pub remove: bool,
 }
 
 /// What goes to the workload and is never stored. It has no `Debug`, so it cannot be logged.
@@ -69,6 +83,9 @@ pub struct Spec {
     /// The size of its root, all of it reserved. Set exactly when the root is writable.
     pub storage_limit: Option<u64>,
     pub pids_limit: u32,
+    /// With the node's defaults, and any extension.
+    #[serde(default)]
+    pub lifetime: Lifetime,
 }
 
 impl Spec {
@@ -79,6 +96,14 @@ impl Spec {
             return Err(format!("the working directory {} must be an absolute path", quoted(&request.cwd)));
         }
         mounts::check_targets(&request.mounts, &request.secret_paths)?;
+        request.name.as_deref().map(check_name).transpose()?;
+        request.setup.check()?;
+        if request.keep_files && (request.read_only || request.remove) {
+            return Err(
+                "files cannot be kept of a sandbox whose root is read-only, or which is removed at its end"
+                    .into(),
+            );
+        }
         if request.host_network && request.policy != Policy::Unrestricted {
             return Err("no egress policy can hold on the host's network".into());
         }
@@ -121,6 +146,7 @@ impl Spec {
         };
         Ok(Self {
             pids_limit: request.pids_limit.unwrap_or(defaults.default_pids_limit),
+            lifetime: request.lifetime.resolve(defaults)?,
             request,
             charge,
             storage_limit,
@@ -180,12 +206,18 @@ impl Spec {
         }
     }
 
+    pub fn working_dir(&self, image: Option<&Image>) -> String {
+        let default = image.map(|image| &image.defaults.cwd).filter(|_| self.request.cwd.is_empty());
+        format!("/{}", default.unwrap_or(&self.request.cwd).trim_start_matches('/'))
+    }
+
     pub fn workload(&self, image: Option<&Image>, handover: Handover) -> Result<Workload, String> {
         let Handover { secret_env, secret_files, has_input, terminal } = handover;
         check_command(&[], &secret_env, "", "")?;
         if secret_files.iter().map(|file| file.content.0.len()).sum::<usize>() > MAX_SECRET_BYTES {
             return Err("the secret files are over the limit of 1 MiB in all".into());
         }
+        let cwd = self.working_dir(image);
         let (request, image) = (&self.request, image.map(|image| image.defaults.clone()).unwrap_or_default());
         let argv = match (request.argv.is_empty(), request.keep_entrypoint) {
             (true, _) => [image.entrypoint, image.cmd].concat(),
@@ -197,18 +229,27 @@ impl Spec {
         }
         let mut env = BTreeMap::from([("PATH".to_owned(), SYSTEM_PATH.to_owned())]);
         env.extend(image.env.into_iter().chain(request.env.clone()).chain(secret_env));
-        let given_or =
-            |given: &String, default: String| if given.is_empty() { default } else { given.clone() };
         Ok(Workload {
             argv,
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            cwd: format!("/{}", given_or(&request.cwd, image.cwd).trim_start_matches('/')),
-            user: given_or(&request.user, image.user),
+            cwd,
+            user: if request.user.is_empty() { image.user } else { request.user.clone() },
             has_input,
             terminal,
             secret_files,
         })
     }
+}
+
+/// It must not be taken for an id, a flag, or the start of a path in `cp`.
+fn check_name(name: &str) -> Result<(), String> {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if !is_plain || name.len() > MAX_NAME_BYTES {
+        let form = "letters, digits and - _ . that begin with a letter or a digit";
+        return Err(format!("the name {} must be 1 to {MAX_NAME_BYTES} {form}", quoted(name)));
+    }
+    if random::is_id(name) { Err(format!("the name {name} has the form of an id")) } else { Ok(()) }
 }
 
 pub fn check_command(
@@ -223,6 +264,18 @@ pub fn check_command(
     }
     if texts().map(|text| text.len() + 8).sum::<usize>() > MAX_COMMAND_BYTES {
         return Err("the command and its environment are over the limit of 1 MiB".into());
+    }
+    let arguments = argv.iter().enumerate().map(|(number, word)| (word.len(), Ok(number)));
+    let variables = env.iter().map(|(name, value)| (name.len() + 1 + value.len(), Err(name)));
+    if let Some((bytes, which)) = arguments.chain(variables).find(|(bytes, _)| *bytes >= MAX_WORD_BYTES) {
+        let which = which.map_or_else(
+            |name| format!("the variable {}", quoted(name)),
+            |number| format!("argument {number}"),
+        );
+        return Err(format!(
+            "{which} has {bytes} bytes, and the limit for one is {} (128 KiB); pass it in a file or on standard input",
+            MAX_WORD_BYTES - 1
+        ));
     }
     if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
         return Err(format!("{} cannot be the name of an environment variable", quoted(name)));

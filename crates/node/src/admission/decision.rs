@@ -125,6 +125,13 @@ impl Decider {
         Ok(())
     }
 
+    pub fn check_name(&self, spec: &Spec) -> Result<(), CreateError> {
+        let Some(name) = spec.request.name.clone() else { return Ok(()) };
+        let mut records = self.drivers.registry.all().into_iter().map(|sandbox| sandbox.charged());
+        let holder = records.find(|record| record.holds_name(&name));
+        holder.map_or(Ok(()), |holder| Err(CreateError::NameTaken { name, id: holder.id.clone() }))
+    }
+
     pub fn decide(
         &self,
         order: &Order,
@@ -141,6 +148,7 @@ impl Decider {
             }
             self.check_allocation(request)?;
         }
+        self.check_name(&order.spec)?;
         let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
         let format = record.image().map(|image| image.format);
         let judged = match record.kind {

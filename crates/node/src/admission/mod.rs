@@ -19,7 +19,7 @@ use guest::protocol::Workload;
 use model::{
     capability::admission::{Refusal, Room},
     config::Config,
-    sandbox::{Kind, Record, Spec},
+    sandbox::{EndReason, Kind, Record, Spec},
 };
 pub use order::{CreateError, Order};
 use room::Shortfall;
@@ -113,6 +113,7 @@ impl Admission {
 
     /// Whether `spec` would be admitted now. Changes nothing, unless unused images are in its way.
     pub async fn check(&self, _: QueuePlace, spec: &Spec) -> Result<(), CreateError> {
+        self.decider.check_name(spec)?;
         let host = &self.decider.drivers.host;
         let judge = async || -> Result<Result<Room, Shortfall>> {
             let facts = host.facts(false).await?.map_err(Shortfall::from);
@@ -210,7 +211,10 @@ impl Admission {
         self.barrier().await;
         let Some(sandbox) = registry.admitted_for(id) else { return Ok(()) };
         let Some(sandbox) = self.once_recorded(sandbox).await else { return Ok(()) };
-        ensure!(sandbox.stop(grace).await?.released, "it has stopped, but is not cleaned up yet; ask again");
+        ensure!(
+            sandbox.stop(grace, EndReason::DeletedByControlPlane).await?.released,
+            "it has stopped, but is not cleaned up yet; ask again"
+        );
         sandbox.write(Some(Event::Amend(Amendment::Delete { output_expires_ms }))).await.ok();
         Ok(())
     }

@@ -52,11 +52,13 @@ impl Order {
             cgroup: None,
             phase: Phase::Starting,
             stop_requested: false,
+            stop_reason: None,
             kill_at: None,
             troubles: Vec::new(),
             released: false,
             version: 1,
             boot_id: Some(boot_id.into()),
+            started_at: None,
             created_ms: now_ms,
             updated_ms: now_ms,
         }
@@ -71,6 +73,10 @@ pub enum CreateError {
     Refused(#[from] Refusal),
     #[error("the agent is shutting down")]
     Closed,
+    #[error(
+        "the sandbox {id} has the name {name}; choose another, or remove that one with `holdfast rm {name}`"
+    )]
+    NameTaken { name: String, id: String },
     #[error("an allocation with that id exists, and has another configuration")]
     Conflict,
     #[error("the allocation with that id is over, and an id is used only once")]

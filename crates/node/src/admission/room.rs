@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use base::Fault;
 use model::{
-    capability::admission::{self, Refusal, Room},
+    capability::admission::{self, Refusal, Resources, Room},
     config::Config,
     image::Format,
     network,
@@ -23,8 +24,12 @@ pub fn room(
     charged: &[Arc<Record>],
     gives_way: impl Fn(&Record) -> bool,
 ) -> Room {
+    let (ended, charged): (Vec<&Record>, Vec<&Record>) =
+        charged.iter().map(Arc::as_ref).partition(|record| record.released);
     let (going, held): (Vec<&Record>, Vec<&Record>) =
-        charged.iter().map(Arc::as_ref).partition(|record| gives_way(record));
+        charged.into_iter().partition(|record| gives_way(record));
+    let kept_files =
+        ended.iter().map(|record| Resources { cpu_milli: 0, memory_bytes: 0, ..record.spec.charge });
     let roots = |records: &[&Record], phase: Phase| -> u64 {
         records
             .iter()
@@ -40,7 +45,7 @@ pub fn room(
         .saturating_mul(held.len() as u64 + 1);
     Room {
         allocatable: budget.allocatable,
-        committed: held.iter().map(|record| record.spec.charge).sum(),
+        committed: held.iter().map(|record| record.spec.charge).chain(kept_files).sum(),
         // A sandbox that is starting may not have taken its share of the disk yet.
         free_disk_bytes: (budget.free_disk_bytes + roots(&going, Phase::Active))
             .saturating_sub(roots(&held, Phase::Starting))
@@ -70,6 +75,15 @@ pub fn judge(spec: &Spec, format: Option<Format>, facts: &Facts, room: &Room) ->
         refusal,
         is_only_disk: admit(&Room { free_disk_bytes: u64::MAX, ..*room }).is_ok(),
     })?;
+    if spec.request.setup.allow_new_privileges && !facts.knows_suid {
+        let fault = Fault::new(
+            "this runsc ignores set-id bits",
+            "install a current gVisor, whose runsc has --allow-suid",
+        );
+        return Err(
+            Refusal::lacking("support for set-id programs".into(), "--allow-new-privileges", &fault).into()
+        );
+    }
     for (name, wanted_for) in spec.controllers() {
         if let Some((_, fault)) = facts.missing_controllers.iter().find(|(missing, _)| *missing == name) {
             return Err(

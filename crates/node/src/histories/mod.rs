@@ -151,7 +151,7 @@ impl Agent {
 
     async fn stop(&self, sandbox: Arc<Sandbox>, grace: Duration) {
         self.host.world().sandbox(&sandbox.record().id).was_asked_to_stop = true;
-        sandbox.stop(grace).await.ok();
+        sandbox.stop(grace, model::sandbox::EndReason::StoppedByOperator).await.ok();
     }
 
     async fn self_test(self) {

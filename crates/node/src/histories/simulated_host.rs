@@ -108,6 +108,7 @@ impl Host for SimulatedHost {
             budget: Budget { allocatable, free_disk_bytes: 1 << 40, ..Budget::default() },
             obstacle: None,
             missing_controllers: Vec::new(),
+            knows_suid: false,
             link: (false, 1500),
             boot_id: String::new(),
         }))
@@ -227,7 +228,7 @@ impl Host for SimulatedHost {
         self.pause().await;
         let mut world = self.world();
         let exit: Option<Exit> = world.sandbox(&record.id).exit.clone();
-        let ending = record.judge(exit, Default::default(), failure_to_start, None);
+        let ending = record.judge(exit, Default::default(), Default::default(), failure_to_start, None);
         Some(ending).filter(|_| !world.is_strained()).ok_or_else(failure)
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use base::Fault;
-use model::sandbox::{Ending, Phase};
+use model::sandbox::{EndReason, Ending, Phase};
 
 use super::{
     state::Stage,
@@ -18,7 +18,7 @@ const RELEASE_RETRY: Duration = Duration::from_secs(10);
 
 impl Transition {
     /// The image's stop signal or SIGTERM, and a kill after `grace`.
-    pub fn stop(&mut self, grace: Duration) {
+    pub fn stop(&mut self, grace: Duration, reason: EndReason) {
         if self.state.is_over() || self.state.is_killed || self.state.is_unrecorded() {
             return;
         }
@@ -26,7 +26,8 @@ impl Transition {
         let has_grace =
             !grace.is_zero() && self.state.record.phase == Phase::Active && !self.state.is_doomed();
         if !self.state.record.stop_requested {
-            self.edit(Change::Updated).stop_requested = true;
+            let record = self.edit(Change::Updated);
+            (record.stop_requested, record.stop_reason) = (true, Some(reason));
         }
         if !has_grace {
             if self.state.record.kill_at.is_some() {
@@ -66,8 +67,16 @@ impl Transition {
 
     pub fn abandon(&mut self) {
         self.state.is_unwanted = true;
-        self.stop(Duration::ZERO);
+        self.stop(Duration::ZERO, EndReason::ClosedByClient);
         self.forget();
+    }
+
+    pub fn idle(&mut self) {
+        match self.state.stage {
+            _ if self.state.idle_limit().is_none() => {}
+            Stage::Released => self.abandon(),
+            _ => self.stop(Duration::ZERO, EndReason::IdleTimeout),
+        }
     }
 
     pub fn ended(&mut self, outcome: Result<Ending, Fault>) {
@@ -81,16 +90,20 @@ impl Transition {
     }
 
     pub fn release(&mut self, even_if_early: bool) {
-        match &mut self.state.stage {
-            Stage::Releasing { has_begun, .. } if !*has_begun && !even_if_early => *has_begun = true,
+        let verdict = match &mut self.state.stage {
+            Stage::Releasing { has_begun, verdict } if !*has_begun && !even_if_early => {
+                *has_begun = true;
+                Some(verdict.clone())
+            }
             Stage::Stuck { retry_at, .. }
                 if retry_at.is_some_and(|at| even_if_early || at <= self.now.uptime) =>
             {
                 *retry_at = None;
+                None
             }
             _ => return,
-        }
-        self.ask(Effect::Release);
+        };
+        self.ask(Effect::Release { verdict });
     }
 
     /// It stays charged until a release succeeds.

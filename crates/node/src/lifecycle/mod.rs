@@ -7,8 +7,8 @@
 //!                                  Pooled ─> Inspecting ─> RecordingClaim ─> Assigning          Forgotten
 //! ```
 //!
-//! A sandbox is ended for four reasons only: it was asked to stop, its start failed or was given up,
-//! its shim is gone, or an audit found a limit lost. The agent's own trouble is none of them.
+//! A sandbox is ended for five reasons only: it was asked to stop, it was idle for too long, its start failed or
+//! was given up, its shim is gone, or an audit found a limit lost. The agent's own trouble is none of them.
 
 mod ending;
 mod running;
@@ -45,7 +45,7 @@ pub fn adopt(mut record: Record, now: Moment) -> (State, Vec<Effect>) {
         step.forget_if_unwanted();
     } else if record.ending().is_some() {
         let fault = Fault::new("the last agent did not finish cleaning it up", "wait; this one is trying");
-        step.enter(Stage::Stuck { fault, retry_at: None }, Effect::Release);
+        step.enter(Stage::Stuck { fault, retry_at: None }, Effect::Release { verdict: None });
     } else if step.state.is_doomed() || !record.is_listed() {
         step.end();
     } else {
@@ -84,7 +84,12 @@ pub fn step(state: State, event: Event, now: Moment) -> (State, Vec<Effect>) {
         (Event::Cue(Cue::Audit), _) => step.audit(),
         (Event::Audited(audit), _) => step.audited(audit),
 
-        (Event::Stop { grace }, _) => step.stop(grace),
+        (Event::Stop { grace, reason }, _) => step.stop(grace, reason),
+        (Event::Idle, _) => step.idle(),
+        (Event::Extend { started_at, lifetime }, Stage::Watched(_)) => {
+            let record = step.edit(Change::Updated);
+            (record.started_at, record.spec.lifetime) = (Some(started_at), lifetime);
+        }
         (Event::Abandon, _) => step.abandon(),
         (Event::Dismiss, _) if step.state.record.is_pooled() => step.kill(),
         (Event::Cue(Cue::Signal), _) => step.signal(),

@@ -73,6 +73,8 @@ impl Transition {
             self.edit(Change::Updated).phase = Phase::Active;
             self.enter(Stage::Pooled(processes), Effect::Contact);
         } else {
+            // It is stored with the next change.
+            self.state.record.started_at = Some(self.now.uptime);
             self.enter(Stage::Starting(processes), Effect::Start);
         }
     }

@@ -10,6 +10,9 @@ use model::{
 
 use super::vocabulary::Progress;
 
+/// For a client that has just made a sandbox, or read from it, to make its next call.
+const REMOVAL_GRACE: Duration = Duration::from_secs(3);
+
 /// Each but `Pooled`, `Watched` and the last three waits for the outcome of one effect.
 #[derive(Debug, Clone)]
 pub(super) enum Stage {
@@ -96,6 +99,18 @@ impl State {
     /// Whether the end of its shim is to be noticed.
     pub fn needs_watch(&self) -> bool {
         matches!(self.stage, Stage::Pooled(_) | Stage::Watched(_))
+    }
+
+    /// After how long without a call something is to be done: it is stopped, or its record removed.
+    pub fn idle_limit(&self) -> Option<Duration> {
+        let record = &self.record;
+        match self.stage {
+            Stage::Watched(_) if record.is_listed() && record.is_running() => {
+                record.spec.lifetime.idle_timeout
+            }
+            Stage::Released if record.spec.request.remove && !self.is_unwanted => Some(REMOVAL_GRACE),
+            _ => None,
+        }
     }
 
     pub fn is_forgotten(&self) -> bool {

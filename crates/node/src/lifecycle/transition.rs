@@ -75,7 +75,13 @@ impl Transition {
 
     /// For a sandbox that is recorded, and for which nothing has been made.
     pub fn discard(&mut self) {
-        let verdict = self.state.record.judge(None, Default::default(), self.state.failure.clone(), None);
+        let verdict = self.state.record.judge(
+            None,
+            Default::default(),
+            Default::default(),
+            self.state.failure.clone(),
+            None,
+        );
         self.conclude(verdict, true);
         self.ask(Effect::Discard);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base::Fault;
 use model::{
     capability::audit_schedule::{Doubt, Trouble},
-    sandbox::{Ending, Processes, Record, outbox::Notice},
+    sandbox::{EndReason, Ending, Lifetime, Processes, Record, outbox::Notice},
 };
 
 /// When an event is handled.
@@ -64,6 +64,14 @@ pub enum Cue {
 pub enum Event {
     Stop {
         grace: Duration,
+        reason: EndReason,
+    },
+    /// It has had no call for the time that [`super::State::idle_limit`] gave.
+    Idle,
+    /// Its shim has taken the new timeout.
+    Extend {
+        started_at: Duration,
+        lifetime: Lifetime,
     },
     /// The caller that asked for it has gone without learning its id.
     Abandon,
@@ -133,7 +141,10 @@ pub enum Effect {
     End {
         failure: Option<Fault>,
     },
-    Release,
+    /// The `verdict` says what is kept. It is absent when the record has it already.
+    Release {
+        verdict: Option<Ending>,
+    },
     /// The release of a sandbox for which nothing was made.
     Discard,
     Tell(News),

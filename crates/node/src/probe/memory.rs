@@ -53,13 +53,7 @@ mod tests {
     #[test]
     fn only_both_halves_together_prove_it() {
         let proven = |done: usize, diagnostic| {
-            let ending = Ending {
-                exit_code: Some(137),
-                diagnostic,
-                message: String::new(),
-                mend: String::new(),
-                output_bytes: 0,
-            };
+            let ending = Ending { exit_code: Some(137), diagnostic, ..Ending::default() };
             matches!(judge(&Trial { outcomes: vec![Outcome::Done; done], ending }), Finding::Proven(_))
         };
         let killed = Some(Diagnostic::MemoryLimitExceeded);

@@ -1,6 +1,6 @@
-//! RUNSC_EPHEMERAL_ENFORCEMENT_SELF_TEST: a root takes writes up to its limit and no further.
+//! RUNSC_EPHEMERAL_ENFORCEMENT_SELF_TEST: a root takes writes up to its limit and no further, and loses none.
 
-use base::{Fault, quantity::format_bytes};
+use base::{Fault, blocking, quantity::format_bytes};
 use guest::exercise::{Outcome, Step};
 use model::{
     capability::Finding,
@@ -19,17 +19,50 @@ const TOO_MANY_FILES: usize = LIMIT / 4096 + 1;
 pub async fn test(context: &Context) -> Finding {
     let limits = Amounts { storage_bytes: Some(LIMIT as u64), ..Amounts::default() };
     let steps = [
+        Step::Link("/linked".into()),
         Step::Fill("/within".into(), LIMIT / 2),
         Step::Fill("/beyond".into(), 2 * LIMIT),
         Step::Fill("/tmp/beyond".into(), 2 * LIMIT),
         Step::Create("/files".into(), TOO_MANY_FILES),
     ];
-    let trial = trial::run(context, Request { limits, ..Request::default() }, &steps).await;
-    trial.map_or_else(|finding| finding, |trial| judge(&trial.outcomes))
+    loop {
+        let outcomes = match trial::run(context, Request { limits, ..Request::default() }, &steps).await {
+            Ok(trial) => trial.outcomes,
+            Err(finding) => return finding,
+        };
+        let machine = context.machine.clone();
+        match outcomes.split_first() {
+            Some((Outcome::Reply(found), rest)) if found == b"123" => return judge(rest),
+            // From now on that build is run in a way that is slower, and this shows whether it is right.
+            Some((Outcome::Reply(_), _))
+                if blocking(move || machine.runtime.note_split_hard_links()).await => {}
+            Some((Outcome::Reply(_), _)) => {
+                let mend = "install a current gVisor";
+                return Finding::Disproven(Fault::new(
+                    "this runsc loses writes that go through a hard link",
+                    mend,
+                ));
+            }
+            _ => return failure(&outcomes),
+        }
+    }
+}
+
+fn size(bytes: usize) -> String {
+    format_bytes(bytes as u64)
+}
+
+fn failure(outcomes: &[Outcome]) -> Finding {
+    let steps: Vec<String> = outcomes.iter().map(Outcome::to_string).collect();
+    let seen = format!(
+        "a root of {} did not fill up as it should; the steps gave: {}",
+        size(LIMIT),
+        steps.join(", ")
+    );
+    Finding::Disproven(Fault::new(seen, CHECK_RUNSC))
 }
 
 fn judge(outcomes: &[Outcome]) -> Finding {
-    let size = |bytes: usize| format_bytes(bytes as u64);
     let near_the_limit = |bytes: &usize| (LIMIT * 85 / 100..=LIMIT).contains(bytes);
     let seen = match outcomes {
         [Outcome::Done, Outcome::Full(root), Outcome::Full(tmp), Outcome::Full(files)]
@@ -48,14 +81,7 @@ fn judge(outcomes: &[Outcome]) -> Finding {
             format!("writes to /tmp do not count toward the limit of {}", size(LIMIT))
         }
         [Outcome::Done, _, _, Outcome::Done] => "empty files do not count toward the storage limit".into(),
-        other => {
-            let steps: Vec<String> = other.iter().map(Outcome::to_string).collect();
-            format!(
-                "a root of {} did not fill up as it should; the steps gave: {}",
-                size(LIMIT),
-                steps.join(", ")
-            )
-        }
+        other => return failure(other),
     };
     Finding::Disproven(Fault::new(seen, CHECK_RUNSC))
 }

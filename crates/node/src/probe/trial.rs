@@ -7,7 +7,7 @@ use base::{Fault, blocking};
 use guest::exercise::{self, Outcome, Step};
 use model::{
     capability::Finding,
-    sandbox::{Diagnostic, Ending, Kind, Request, Spec},
+    sandbox::{Diagnostic, EndReason, Ending, Kind, Request, Spec},
 };
 use runtime::output::Stream;
 
@@ -49,7 +49,10 @@ pub async fn run(context: &Context, request: Request, steps: &[Step]) -> Result<
     // Its lease bounds this wait.
     let record = match context.stopping.run_until_cancelled(sandbox.ended()).await {
         Some(record) => record,
-        None => sandbox.stop(Duration::ZERO).await.unwrap_or_else(|_| sandbox.record()),
+        None => sandbox
+            .stop(Duration::ZERO, EndReason::StoppedByOperator)
+            .await
+            .unwrap_or_else(|_| sandbox.record()),
     };
     let ending =
         record.ending().cloned().ok_or_else(|| undecided(anyhow!("the test's sandbox did not end")))?;

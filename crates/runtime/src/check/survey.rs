@@ -125,6 +125,8 @@ impl Survey {
     fn expect_for(&mut self, machine: &Machine, record: &Record) {
         let dir = machine.layout.sandbox(&record.id);
         let mut things = vec![Thing::Directory(dir.clone())];
+        // While a call reads them.
+        things.extend(record.has_files().then(|| Thing::LoopDevice(Root::within(&dir).disk)));
         if !record.released {
             things.push(Thing::Processes(record.id.clone()));
             things.extend(mounts(&dir, record.port.is_some(), record.mounts.len()).map(Thing::Mount));

@@ -15,14 +15,13 @@ use guest::protocol::{self, Message};
 use host::{
     process::{self, Watch},
     tool,
+    view::View,
 };
 use model::sandbox::BootFault;
 use rustix::process::Pid;
 
 use super::{BOOT_TIME, Launch, Shim};
 use crate::runsc::{BARRIER_WARNING, MISTAKEN_FOR_THE_HOST, SIDECARS};
-
-const SYSCTLS: &str = "/proc/sys/net";
 
 /// What runsc said during a boot, as one line, without what we made it say.
 pub fn summary(said: &str) -> String {
@@ -68,10 +67,10 @@ impl Boot<'_> {
         if self.launch.refuse_barriers {
             process::refuse_barrier_registration(&mut run);
         }
-        let spawn = || {
-            if self.launch.hide_sysctls { process::spawn_hiding(&mut run, SYSCTLS) } else { Ok(run.spawn()?) }
-        };
-        let mut child = process::spawn_expendable(spawn)
+        // gVisor shows its programs the memory and the number of CPUs that runsc finds at the boot.
+        let Launch { hide_sysctls, memory_bytes, cpus, .. } = *self.launch;
+        let view = View { dir: self.shim.0.clone(), hide_sysctls, memory_bytes, cpus };
+        let mut child = process::spawn_expendable(|| view.spawn(&mut run))
             .with_context(|| format!("cannot run {}", self.launch.runsc.display()))?;
         drop(run);
         self.wait_for(Watch::open(Pid::from_child(&child))?.as_fd(), "runsc run")?;
@@ -93,6 +92,7 @@ impl Boot<'_> {
         let Message::Hello { version: protocol::VERSION, features } = hello else {
             bail!("the guest helper speaks another protocol");
         };
+        view.widen()?;
         Ok(Booted { helper_features: features, sandbox_pid, sandbox, channel })
     }
 

@@ -1,6 +1,6 @@
 //! The shim: one small process for each sandbox, outside its cgroup and independent of the agent.
 //! It runs and reaps runsc, and keeps the output, the exit status, the guest helper's channel and
-//! the lease's deadline. This file is its protocol, and the agent's side of it.
+//! the deadlines of its lease and its timeout. This file is its protocol, and the agent's side of it.
 
 mod boot;
 mod process;
@@ -33,7 +33,8 @@ const BRIEF_TIME: Duration = Duration::from_secs(1);
 const LEASES: &str = "leases";
 /// Its account says whether an agent had it killed.
 const NOTES_KILLS: &str = "notes-kills";
-const FEATURES: [&str; 2] = [LEASES, NOTES_KILLS];
+pub const TIMEOUTS: &str = "timeouts";
+const FEATURES: [&str; 3] = [LEASES, NOTES_KILLS, TIMEOUTS];
 
 /// What a shim is started with. The workload is not part of it, and so is never written here.
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +45,11 @@ pub struct Launch {
     pub cgroup: Option<Group>,
     pub hide_sysctls: bool,
     pub refuse_barriers: bool,
+    /// What its programs are shown of the machine.
+    #[serde(default)]
+    pub memory_bytes: Option<u64>,
+    #[serde(default)]
+    pub cpus: Option<usize>,
     pub is_pooled: bool,
     pub max_output_bytes: u64,
     /// The time since boot at which the sandbox is killed, with or without an agent.
@@ -79,6 +85,10 @@ enum Request {
     /// Moves the end of a lease that is still running to this time since boot.
     Renew {
         deadline: Duration,
+    },
+    /// Sets, moves or lifts the timeout, as a time since boot. It fails once that has passed. Needs [`TIMEOUTS`].
+    SetTimeout {
+        deadline: Option<Duration>,
     },
     /// The connection stays open. A byte on it means more output, and its end the shim's.
     Watch,
@@ -214,6 +224,15 @@ impl Shim {
 
     pub fn renew(&self, deadline: Duration) -> Result<()> {
         self.call(&Request::Renew { deadline }, ANSWER_TIME).map(drop)
+    }
+
+    pub fn set_timeout(&self, deadline: Option<Duration>) -> Result<()> {
+        self.call(&Request::SetTimeout { deadline }, ANSWER_TIME).map(drop)
+    }
+
+    /// Of a shim whose sandbox has booted.
+    pub fn pid(&self) -> Option<i32> {
+        self.await_boot(BRIEF_TIME).ok().map(|status| status.shim_pid)
     }
 
     pub fn watch(&self) -> Result<(Status, UnixStream)> {

@@ -46,6 +46,8 @@ struct State {
     status: Status,
     start_error: Option<String>,
     lease: Lease,
+    timeout: Lease,
+    has_timed_out: bool,
     is_killed: bool,
 }
 
@@ -57,6 +59,8 @@ struct Shared {
     pump: Pump,
     /// On CLOCK_BOOTTIME, which runs through a suspend and cannot be set.
     alarm: TimerFd,
+    /// The same for the timeout, which is moved apart from the lease.
+    timer: TimerFd,
 }
 
 /// Standard input is the listening control socket.
@@ -78,6 +82,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
         helper: Mutex::default(),
         pump: Pump::default(),
         alarm: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
+        timer: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
     });
     launch.lease_deadline.map(|deadline| shared.kill_at(deadline)).transpose()?;
 
@@ -112,9 +117,16 @@ pub fn run(dir: PathBuf) -> Result<()> {
         was_killed: state.is_killed,
         start_error: boot_error.or(state.start_error.clone()),
         lease_expired,
+        timed_out: state.has_timed_out,
+        cpu_micros: process::cpu_micros_below(own_pid()),
     };
     File::options().write(true).open(&draft)?.write_all(&serde_json::to_vec(&exit)?)?;
     Ok(std::fs::rename(draft, shim.exit_file())?)
+}
+
+fn set(timer: &TimerFd, uptime: Option<Duration>) -> Result<()> {
+    let Some(uptime) = uptime else { return Ok(timer.unset()?) };
+    Ok(timer.set(Expiration::OneShot(uptime.into()), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?)
 }
 
 fn own_pid() -> i32 {
@@ -161,18 +173,31 @@ impl Shared {
             status.features.add(booted.helper_features);
         }
         self.booted.notify_all();
-        let ends = [booted.sandbox.as_fd(), self.alarm.as_fd()];
-        if process::first_ready(&ends, Some(if launch.is_pooled { POOLED_TIME } else { START_TIME }))
-            .is_none()
-        {
+        let ends = [booted.sandbox.as_fd(), self.alarm.as_fd(), self.timer.as_fd()];
+        let mut end =
+            process::first_ready(&ends, Some(if launch.is_pooled { POOLED_TIME } else { START_TIME }));
+        if end.is_none() {
             ensure!(lock(&self.state).status.started, "the agent never started the workload");
-            process::first_ready(&ends, None);
+            end = process::first_ready(&ends, None);
         }
+        lock(&self.state).has_timed_out = end == Some(2);
         Ok(booted.sandbox_pid)
     }
 
     fn kill_at(&self, uptime: Duration) -> Result<()> {
-        Ok(self.alarm.set(Expiration::OneShot(uptime.into()), TimerSetTimeFlags::TFD_TIMER_ABSTIME)?)
+        set(&self.alarm, Some(uptime))
+    }
+
+    fn set_timeout(&self, deadline: Option<Duration>) -> Result<()> {
+        let mut state = lock(&self.state);
+        // As for a lease, the timer is moved first.
+        set(&self.timer, deadline)?;
+        if state.timeout.has_expired(clock::uptime()) {
+            set(&self.timer, state.timeout.0)?;
+            bail!("it has reached its timeout already");
+        }
+        state.timeout = Lease(deadline);
+        Ok(())
     }
 
     fn renew(&self, deadline: Duration) -> Result<()> {
@@ -231,6 +256,7 @@ impl Shared {
                 self.kill_at(deadline)
             }
             Request::Renew { deadline } => self.renew(deadline),
+            Request::SetTimeout { deadline } => self.set_timeout(deadline),
             Request::Watch => Ok(()),
         }
     }
