@@ -150,6 +150,16 @@ def test_without_init_the_workload_is_pid_1_and_has_no_more_rights(agent, busybo
     assert (agent.cli("logs", sandbox).stdout, agent.sandbox(sandbox)["exitCode"]) == ("up\nbye\n", 4)
 
 
+def test_without_init_a_terminal_and_a_missing_program_work_as_with_it(agent, busybox):
+    assert agent.output(busybox, "echo $$; test -t 0 && stty size", "-t", "--init=false").split() == [
+        "1",
+        "24",
+        "80",
+    ]
+    done = agent.cli("run", "--init=false", busybox, "absent")
+    assert done.returncode == 125 and "the image has no such program" in done.stderr
+
+
 def test_a_set_id_program_gains_nothing_unless_that_is_allowed(agent, debian):
     script = "install -m 4755 /usr/bin/id /id; setpriv --reuid 7 /id -u"
     assert agent.output(debian, script) == "7\n"

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import tarfile
+from contextlib import closing
 
 import pytest
 from axern_sdk import AllocationClient, AxernClient, errors
@@ -134,7 +135,7 @@ def test_no_way_of_copying_in_replaces_a_link_to_a_directory(agent, debian, tmp_
     done = agent.cli("cp", f"{tmp_path}/file/bin", f"{sandbox}:/")
     assert done.returncode == 1 and "is a link to a directory" in done.stderr
 
-    with AxernClient(f"unix:{agent.socket}") as client:
+    with closing(AxernClient(f"unix:{agent.socket}")) as client:
         files = AllocationClient(client=client, allocation_id=sandbox)
         files.upload_archive("/", lambda: [layer(directory("bin"), entry("bin/by-sdk")).blob], overwrite=True)
         agent.shell(sandbox, "mkdir -p /from/bin /dev/shm/bin; touch /from/bin/x /from/file")

@@ -111,7 +111,8 @@ def test_the_flags_that_shape_a_container(agent, busybox, tmp_path):
     (tmp_path / "env").write_bytes(
         '\ufeff# note\r\nA="é" \r\nB=file\r\n\r\nHOLDFAST_SOCKET\r\nUNSET\r\n'.encode("utf-16-le")
     )
-    script = 'echo "$A|$B|${UNSET-unset}|$HOLDFAST_SOCKET"; hostname; echo $HOSTNAME; hostname -i; grep db /etc/hosts; ip -o link | wc -l'
+    script = """echo "$A|$B|${UNSET-unset}|$HOLDFAST_SOCKET"; hostname; echo $HOSTNAME; hostname -i
+        grep db /etc/hosts; ip -o link | wc -l"""
     flags = [
         "--env-file",
         tmp_path / "env",

@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from contextlib import closing
 
 import grpc
 import pytest
@@ -24,7 +25,7 @@ def test_stats_follow_what_a_sandbox_does_and_the_totals_stay(agent, debian, out
     agent.shell(
         sandbox,
         """head -c 20M /dev/urandom >/big; mkdir /many; cd /many; seq 300 | xargs touch
-        head -c 40M /dev/urandom >/dev/shm/held; head -c 3M /big | curl -sf -o /dev/null -H Expect: --data-binary @- api.test
+        head -c 40M /dev/urandom >/dev/shm/held; head -c 3M /big | curl -sf -o /dev/null -X PUT --data-binary @- api.test
         python3 -c 'sum(range(150_000_000))'""",
     )
     [after] = sample(agent, "measured")
@@ -86,7 +87,10 @@ def test_a_full_root_is_blamed_only_where_it_may_be_the_cause(agent, busybox, tm
 
 
 def test_a_clients_close_is_told_from_an_operators_stop(agent, busybox):
-    with AxernClient(f"unix:{agent.socket}") as client, Sandbox(client=client, image=busybox) as sandbox:
+    with (
+        closing(AxernClient(f"unix:{agent.socket}")) as client,
+        Sandbox(client=client, image=busybox) as sandbox,
+    ):
         closed = sandbox.run_id
     stopped = agent.detach(busybox, "sleep 600")
     agent.cli("stop", stopped)
@@ -123,9 +127,9 @@ def test_kept_files_can_be_read_and_are_charged_until_they_are_removed(new_agent
     assert done.returncode == 1 and "No such file" in done.stderr
     assert "can only be read" in agent.cli("cp", tmp_path / "host", "failed:/").stderr
     assert "is not running" in agent.cli("exec", "failed", "/moved/true").stderr
-    with AxernClient(f"unix:{agent.socket}") as client:
+    with closing(AxernClient(f"unix:{agent.socket}")) as client:
         files = AllocationClient(client=client, allocation_id="failed")
-        assert files.read_file("/out/result").data.endswith(b"99999\n")
+        assert files.read_file("/out/result").endswith(b"99999\n")
         with pytest.raises(errors.SandboxRpcError, match="can only be read"):
             files.remove("/out/result")
     assert "kept files" in agent.cli("images", "rm", busybox).stderr and agent.cli("check").returncode == 0
@@ -152,7 +156,7 @@ def test_an_import_in_progress_is_shown(agent):
     address = "127.0.0.1:5099"
     image = f"{address}/slow:1"
     with registries.web_server(address, stall), agent.popen("pull", image) as pull:
-        [found] = wait_for(lambda: agent.status()["imports"])
+        [found] = wait_for(lambda: [one for one in agent.status()["imports"] if one["step"]])
         assert (found["image"], found["step"]) == (image, "reading the manifest")
         assert f"importing: reading the manifest  {image}" in agent.cli("images").stdout
         assert f"{image}: reading the manifest" in agent.cli("status").stdout

@@ -114,6 +114,7 @@ pub struct Import {
 impl Import {
     pub fn progress(&self) -> String {
         match (self.done_bytes, self.total_bytes) {
+            _ if self.step.is_empty() => "waiting for its turn".into(),
             (0, 0) => self.step.clone(),
             (done, 0) => format!("{}, {}", self.step, format_bytes(done)),
             (done, total) => format!("{}, {} of {}", self.step, format_bytes(done), format_bytes(total)),

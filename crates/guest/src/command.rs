@@ -36,7 +36,7 @@ fn start(mut workload: Workload, defaults: &Defaults) -> Result<Child> {
     workload.env = inherited.chain(workload.env).collect();
     workload.cwd = defaults.cwd.join(&workload.cwd).display().to_string();
     let account = launch::account(if workload.user.is_empty() { &defaults.user } else { &workload.user })?;
-    launch::launch(&workload, account, false)
+    launch::launch(&workload, account)
 }
 
 /// Reports success as soon as the command runs. It then belongs to nobody, and PID 1 reaps it.
@@ -114,7 +114,8 @@ pub fn run(
 pub fn obey(side: &mut File, pid: i32, terminal: Option<&File>) {
     while let Ok(message) = Message::read(side) {
         match (message, terminal) {
-            (Message::Signal { signal }, _) => sys::send_signal(-pid, signal),
+            // To the whole group, but -1 would mean every other process.
+            (Message::Signal { signal }, _) => sys::send_signal(if pid == 1 { pid } else { -pid }, signal),
             (Message::Kill, _) if !IS_OVER.load(Ordering::SeqCst) => kill_all(pid),
             (Message::Resize { size }, Some(terminal)) => {
                 sys::resize_terminal(terminal, size).ok();

@@ -44,19 +44,21 @@ impl<'a, 'b> Export<'a, 'b> {
         let found = real.symlink_metadata().on("find", path)?;
         let name = if found.is_dir() { ".".as_ref() } else { path.file_name().unwrap_or_default() };
         self.send(&real, name.as_ref(), &found)?;
-        let mut pending = Vec::from_iter(found.is_dir().then(PathBuf::new));
-        while let Some(dir) = pending.pop() {
-            for name in names_in(&real.join(&dir))?.into_iter().map(|name| dir.join(name)) {
-                let at = real.join(&name);
-                let found = match at.symlink_metadata().on("find", &at) {
-                    _ if Path::new(PATH).parent() == Some(&at) => continue,
-                    Err(refusal) if refusal.errno == ENOENT => continue,
-                    found => found?,
-                };
-                self.send(&at, &name, &found)?;
-                if found.is_dir() && !RESERVED.iter().any(|reserved| at == Path::new(reserved)) {
-                    pending.push(name);
-                }
+        // Depth first, as tar expects: it sets a directory's time as soon as an entry outside it comes.
+        let below = |dir: &Path| {
+            names_in(&real.join(dir)).map(|names| names.iter().rev().map(|name| dir.join(name)).collect())
+        };
+        let mut pending: Vec<PathBuf> = if found.is_dir() { below("".as_ref())? } else { Vec::new() };
+        while let Some(name) = pending.pop() {
+            let at = real.join(&name);
+            let found = match at.symlink_metadata().on("find", &at) {
+                _ if Path::new(PATH).parent() == Some(&at) => continue,
+                Err(refusal) if refusal.errno == ENOENT => continue,
+                found => found?,
+            };
+            self.send(&at, &name, &found)?;
+            if found.is_dir() && !RESERVED.iter().any(|reserved| at == Path::new(reserved)) {
+                pending.append(&mut below(&name)?);
             }
         }
         Ok(())

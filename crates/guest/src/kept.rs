@@ -1,17 +1,14 @@
 //! Reading the files of a sandbox that has ended. This is the one thing that the helper does on the
 //! node itself, so it shuts itself into those files first, and neither writes nor runs anything.
 
-use std::{
-    fs::File,
-    io,
-    os::{fd::AsFd, unix::fs::chroot},
-};
+use std::{io, os::unix::fs::chroot};
 
 use super::{
     call,
     defaults::Defaults,
     protocol::{Call, Message},
     refusal::{EROFS, refuse},
+    streams::duplicate,
 };
 
 pub const ARGUMENT: &str = "kept";
@@ -20,7 +17,7 @@ pub const ARGUMENT: &str = "kept";
 pub fn run(cwd: &str) -> io::Result<()> {
     chroot(".")?;
     let defaults = Defaults { cwd: cwd.into(), user: String::new(), owner: (0, 0) };
-    let mut channel = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut channel = duplicate(&io::stdin())?;
     let served = match Message::read(&mut channel)? {
         Message::Call {
             path,

@@ -55,36 +55,63 @@ fn connect(command: &mut Command, workload: &Workload) -> io::Result<Child> {
     Ok(Child { pid: 0, input: stdin.map(file), outputs: vec![file(stdout), file(stderr)], terminal: None })
 }
 
+impl Child {
+    /// What is needed to relay its output and to wait for its end. The rest stays here.
+    pub fn take_outputs(&mut self) -> io::Result<Self> {
+        let terminal = self.terminal.as_ref().map(File::try_clone).transpose()?;
+        Ok(Self { pid: self.pid, input: None, outputs: std::mem::take(&mut self.outputs), terminal })
+    }
+}
+
 /// No other thread may be making files meanwhile.
-pub fn launch(workload: &Workload, account: Account, as_pid_one: bool) -> Result<Child> {
-    let Some(program) = workload.argv.first() else {
-        return refuse(ENOENT, "there is no command to run".into());
-    };
+pub fn launch(workload: &Workload, account: Account) -> Result<Child> {
+    match launch_without_fork(program_of(workload)?, workload, &account) {
+        Some(child) => Ok(child),
+        None => prepare_to_fork(workload, account)?.spawn(workload),
+    }
+}
+
+fn program_of(workload: &Workload) -> Result<&str> {
     if !Path::new(&workload.cwd).is_dir() {
         return refuse(ENOTDIR, format!("the working directory {:?} does not exist", workload.cwd));
     }
-    if !as_pid_one && let Some(child) = launch_without_fork(program, workload, &account) {
-        return Ok(child);
+    workload
+        .argv
+        .first()
+        .map_or_else(|| refuse(ENOENT, "there is no command to run".into()), |program| Ok(program.as_str()))
+}
+
+/// A program that has its streams, and has not been started.
+pub struct Prepared {
+    pub command: Command,
+    pub child: Child,
+    pub account: Account,
+}
+
+pub fn prepare_to_fork(workload: &Workload, account: Account) -> Result<Prepared> {
+    let (command, child) = prepare(program_of(workload)?.as_ref(), workload, &account)?;
+    Ok(Prepared { command, child, account })
+}
+
+impl Prepared {
+    pub fn spawn(self, workload: &Workload) -> Result<Child> {
+        let (Self { mut command, child, account }, program) = (self, program_of(workload)?);
+        sys::run_as(command.current_dir(&workload.cwd), account.uid, account.gid, account.groups);
+        let spawned = match command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let lacked = match locate(program, workload) {
+                    Some(file) if Path::new(&workload.cwd).join(&file).is_file() => {
+                        "it is there, but the interpreter that it names (in its #! line, or as its dynamic loader) is not"
+                    }
+                    _ => "the image has no such program",
+                };
+                refuse(ENOENT, format!("cannot run {program:?}: {lacked}"))
+            }
+            spawned => spawned.on("run", program.as_ref()),
+        };
+        let spawned = spawned.map_err(|refusal| Refusal { is_of_program: true, ..refusal })?;
+        Ok(Child { pid: spawned.id().cast_signed(), ..child })
     }
-    let (mut command, child) = prepare(program.as_ref(), workload, &account)?;
-    if as_pid_one {
-        sys::make_pid_one(&mut command).while_trying("make the workload PID 1")?;
-    }
-    sys::run_as(command.current_dir(&workload.cwd), account.uid, account.gid, account.groups);
-    let spawned = match command.spawn() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let lacked = match locate(program, workload) {
-                Some(file) if Path::new(&workload.cwd).join(&file).is_file() => {
-                    "it is there, but the interpreter that it names (in its #! line, or as its dynamic loader) is not"
-                }
-                _ => "the image has no such program",
-            };
-            refuse(ENOENT, format!("cannot run {program:?}: {lacked}"))
-        }
-        spawned => spawned.on("run", program.as_ref()),
-    };
-    let spawned = spawned.map_err(|refusal| Refusal { is_of_program: true, ..refusal })?;
-    Ok(Child { pid: spawned.id().cast_signed(), ..child })
 }
 
 /// As seen from the working directory. A program that is given as a path is not looked for.

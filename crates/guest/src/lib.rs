@@ -17,6 +17,7 @@ mod init;
 pub mod kept;
 mod launch;
 mod paths;
+mod pid_one;
 pub mod protocol;
 mod refusal;
 mod session;
@@ -25,6 +26,7 @@ mod streams;
 mod sys;
 mod thread_reserve;
 mod user;
+mod workload;
 
 use std::process::exit;
 
@@ -37,10 +39,13 @@ pub fn main() {
         Some((exercise::ARGUMENT, steps)) => return exercise::perform(steps, |line| println!("{line}")),
         Some((session::ARGUMENT, rest)) => session::run(rest).map(|()| 0),
         Some((kept::ARGUMENT, [cwd])) => kept::run(cwd).map(|()| 0),
+        Some((workload::ATTACH, [is_terminal])) => {
+            workload::attach_to_pid_one(is_terminal == "true").map(|()| 0)
+        }
         other => init::supervise(matches!(other, Some((NO_INIT, [])))),
     };
     exit(ended.unwrap_or_else(|error| {
         eprintln!("holdfast guest helper: {error}");
-        init::NOT_STARTED
+        workload::NOT_STARTED
     }))
 }

@@ -14,6 +14,7 @@ use super::{
     defaults::Defaults,
     protocol::{Message, Workload, malformed},
     refusal::{EINVAL, Explain, Refusal, Result, refuse},
+    streams::duplicate,
     sys,
     thread_reserve::ThreadReserve,
 };
@@ -38,8 +39,8 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
     let [cwd, user, uid, gid] = arguments else { return Err(malformed()) };
     let owner = uid.parse().ok().zip(gid.parse().ok()).ok_or_else(malformed)?;
     let defaults = Defaults { cwd: cwd.into(), user: user.clone(), owner };
-    let mut main = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let side = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut main = duplicate(&io::stdin())?;
+    let side = duplicate(&io::stdout())?;
     serve(&defaults, &mut main, side).unwrap_or_else(Message::from).write(&mut main)
 }
 

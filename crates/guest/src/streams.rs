@@ -26,6 +26,11 @@ pub fn thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> i
     Builder::new().stack_size(128 << 10).spawn(work)
 }
 
+/// One of this process's standard streams, without its buffer.
+pub fn duplicate(stream: &dyn AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
 /// Tells [`Outputs::pump`] that the program has ended.
 pub fn note_end(mut end: &PipeWriter, is_awaited: bool) -> io::Result<()> {
     end.write_all(&[u8::from(is_awaited)])

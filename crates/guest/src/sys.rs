@@ -15,6 +15,7 @@ use std::{
     },
     path::Path,
     process::{Command, ExitStatus},
+    sync::atomic::{AtomicI32, Ordering},
     time::Duration,
 };
 
@@ -63,6 +64,10 @@ unsafe extern "C" {
     safe fn waitpid(pid: i32, status: &mut i32, options: i32) -> i32;
     safe fn setsid() -> i32;
     safe fn unshare(flags: i32) -> i32;
+    safe fn _exit(code: i32) -> !;
+    fn fork() -> i32;
+    fn signal(signal: i32, handler: extern "C" fn(i32)) -> usize;
+    fn __errno_location() -> *mut i32;
     fn mkfifo(path: *const c_char, mode: u32) -> i32;
     fn mount(
         source: *const c_char,
@@ -129,8 +134,44 @@ fn retrying(mut call: impl FnMut() -> i32) -> io::Result<i32> {
 pub fn wait_for_any_child() -> io::Result<(i32, i32)> {
     let mut status = 0;
     let pid = retrying(|| waitpid(-1, &mut status, 0))?;
+    Ok((pid, exit_code(status)))
+}
+
+fn exit_code(status: i32) -> i32 {
     let status = ExitStatus::from_raw(status);
-    Ok((pid, status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)))
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
+}
+
+/// From now on children are reaped as they end, with no thread for it, and this process exits as `pid` does.
+pub fn exit_with_child(pid: i32) {
+    const SIGCHLD: i32 = 17;
+    const WNOHANG: i32 = 1;
+    static AWAITED: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn reap(_: i32) {
+        // SAFETY: the C library gives this thread's own errno, which the interrupted code may be about to read.
+        let (errno, mut status) = (unsafe { *__errno_location() }, 0);
+        while let reaped @ 1.. = waitpid(-1, &mut status, WNOHANG) {
+            if reaped == AWAITED.load(Ordering::SeqCst) {
+                _exit(exit_code(status));
+            }
+        }
+        // SAFETY: as above.
+        unsafe { *__errno_location() = errno };
+    }
+    AWAITED.store(pid, Ordering::SeqCst);
+    // SAFETY: the handler makes only system calls that a handler may, and neither allocates nor locks.
+    unsafe { signal(SIGCHLD, reap) };
+    // It may have ended already.
+    reap(SIGCHLD);
+}
+
+/// Returns zero in the child. It fails if this process has any other thread.
+pub fn fork_alone() -> io::Result<i32> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("cannot fork beside another thread"));
+    }
+    // SAFETY: no other thread exists, so none can hold a lock that the child would wait for.
+    checked(unsafe { fork() })
 }
 
 pub fn adopt_orphans() -> io::Result<()> {
@@ -251,8 +292,8 @@ pub fn set_modified(path: &Path, mtime_ns: i64) -> io::Result<()> {
     checked(unsafe { utimensat(AT_FDCWD, path.as_ptr(), &[time; 2], AT_SYMLINK_NOFOLLOW) }).map(drop)
 }
 
-/// Makes `command` PID 1 of a new namespace, which /proc then shows. This thread's later children join
-/// it, and this thread can start no more threads. No program that it starts has CAP_SYS_ADMIN.
+/// Makes `command` PID 1 of a new namespace, which /proc then shows. This process's later children join
+/// it, and this process can have no other thread, now or later. No program that it starts has CAP_SYS_ADMIN.
 pub fn make_pid_one(command: &mut Command) -> io::Result<()> {
     const CLONE_NEWPID: i32 = 0x2000_0000;
     const PR_CAPBSET_DROP: i32 = 24;
