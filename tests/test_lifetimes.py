@@ -4,8 +4,10 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+from axern_sdk import AxernClient, Sandbox
 
 from support.sdk import NEWEST, path_of
 from support.system import processes_mentioning, wait_for
@@ -82,6 +84,24 @@ def test_a_killed_clients_sandbox_goes_and_a_busy_ones_stays(agent, busybox):
         for process, _ in clients:
             process.kill()
             process.communicate()
+
+
+def test_the_environment_of_a_sandbox_that_timed_out_goes_later(new_agent, busybox):
+    agent = new_agent().start()
+    client = AxernClient(f"unix:{agent.socket}")
+    left, running, unlimited = (
+        Sandbox(client=client, image=busybox, labels=labels).start()
+        for labels in ({"holdfast/idle-timeout": "1h"}, {"holdfast/idle-timeout": "1h"}, {})
+    )
+    agent.cli("extend", "--idle-timeout", "1s", left.run_id)
+    agent.cli("kill", unlimited.run_id)
+    assert ending(agent, left.run_id)[0] == "IDLE_TIMEOUT" and len(agent.images()[0]["environments"]) == 3
+    agent.stop()
+    [library] = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
+    agent.variables = {"LD_PRELOAD": str(library), "FAKETIME": "+11m", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    agent.start()
+    kept = {running.environment_id, unlimited.environment_id}
+    wait_for(lambda: set(agent.images()[0]["environments"]) == kept)
 
 
 def test_reading_the_output_is_a_use_and_looking_on_is_not(agent, busybox):

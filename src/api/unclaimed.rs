@@ -14,13 +14,11 @@ use std::{
 
 use base::lock;
 use model::sandbox::EndReason;
-use node::Sandbox;
+use node::{Sandbox, image_cache::is_of_the_sdks_sandbox};
 use tokio_util::sync::CancellationToken;
 
 use super::dialects::Speaker;
 
-/// The label that the SDK's `Sandbox` gives its runs.
-const OF_A_SANDBOX: (&str, &str) = ("axern.sdk.resource", "sandbox");
 /// For a client that did read the reply, and is slow or has to connect again.
 const GRACE: Duration = Duration::from_secs(5);
 const MEND: &str = "axern-sdk 0.8 and 0.9 need api.dialect = \"B\", and later versions need \"C\" to use an \
@@ -43,7 +41,7 @@ impl Unclaimed {
     /// For a run that has just been made.
     pub fn watch(self: &Arc<Self>, sandbox: Arc<Sandbox>, speaker: &Speaker) {
         let record = sandbox.record();
-        if speaker.is_known() || record.labels.get(OF_A_SANDBOX.0).is_none_or(|kind| kind != OF_A_SANDBOX.1) {
+        if speaker.is_known() || !is_of_the_sdks_sandbox(&record.labels) {
             return;
         }
         let (claimed, given_up) = (CancellationToken::new(), speaker.peer.closed.child_token());

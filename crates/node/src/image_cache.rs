@@ -1,6 +1,7 @@
 //! The image cache as the sandboxes see it: what is in use, and making room with the rest.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +12,7 @@ use host::{clock, disk};
 use image::{DockerConfig, Entry, Hold, Import, Progress, names};
 use model::{
     image::{Format, Image, Reference},
-    sandbox::{Environment, Record},
+    sandbox::{Environment, Lifetime, Record},
 };
 use runtime::Machine;
 
@@ -25,6 +26,11 @@ const TRANSIENT_LIFE: Duration = Duration::from_secs(600);
 const LEAST_IDLE_TIME: Duration = Duration::from_secs(120);
 /// A loop device lets go of a deleted file a moment after its unmount.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
+
+/// The SDK's `Sandbox` gives this label, and its caller's, to both its run and its environment.
+pub fn is_of_the_sdks_sandbox(labels: &BTreeMap<String, String>) -> bool {
+    labels.get("axern.sdk.resource").is_some_and(|kind| kind == "sandbox")
+}
 
 pub struct Cached {
     pub entry: Entry,
@@ -206,10 +212,28 @@ impl ImageCache {
         }
     }
 
+    /// Whether the SDK made it for one sandbox that has a time limit, and whose client may never delete it.
+    fn is_of_a_mortal_sandbox(&self, environment: &Environment) -> bool {
+        let node_sets_one =
+            Lifetime::default().resolve(&self.machine.config.sandbox) != Ok(Lifetime::default());
+        let has_label = |name: &str| environment.labels.contains_key(name);
+        is_of_the_sdks_sandbox(&environment.labels)
+            && (node_sets_one || has_label("holdfast/timeout") || has_label("holdfast/idle-timeout"))
+    }
+
     pub fn expire_environments(&self) -> Result<()> {
         let (store, now) = (&self.store, clock::unix_millis());
+        let records = self.registry.records();
+        let is_in_use = |one: &Environment| {
+            let mut runs =
+                records.iter().filter(|record| record.environment().is_some_and(|its| its.id == one.id));
+            runs.any(|record| {
+                record.ending().is_none()
+                    || Duration::from_millis(now.abs_diff(record.updated_ms)) < TRANSIENT_LIFE
+            })
+        };
         let is_left_over = |one: &&Environment| {
-            one.labels.contains_key(TRANSIENT)
+            (one.labels.contains_key(TRANSIENT) || (self.is_of_a_mortal_sandbox(one) && !is_in_use(one)))
                 && Duration::from_millis(now.abs_diff(one.created_ms)) > TRANSIENT_LIFE
         };
         store
