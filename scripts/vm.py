@@ -67,6 +67,9 @@ class Vm:
             "-drive": f"file={ASSETS}/vm/disk,format=raw,if=virtio,snapshot=on",
             "-virtfs": f"local,path={self.share},mount_tag=share,security_model=none",
         }
+        # With that clock, a guest with several CPUs does not boot.
+        if cpus > 1:
+            del options["-icount"]
         serial_ports = ["-serial", f"file:{self.share}/console", "-serial", "stdio"]
         self._qemu = subprocess.Popen(
             [

@@ -26,7 +26,9 @@ def debians_runsc():
         yield Path(home) / "runsc"
 
 
-def test_the_first_releases_sandboxes_go_on(debians_runsc, new_agent, monkeypatch, outside, busybox):
+def test_the_first_releases_sandboxes_go_on(
+    debians_runsc, new_agent, monkeypatch, outside, busybox, tmp_path
+):
     assert RELEASED.exists(), f"there is no {RELEASED}; scripts/build-released builds it"
     agent = new_agent()
     untouched = footprint(agent.state_dir)
@@ -39,7 +41,11 @@ def test_the_first_releases_sandboxes_go_on(debians_runsc, new_agent, monkeypatc
         ended = agent.detach(busybox, "echo out; echo err >&2; exit 3", *STRICT)
         agent.wait_for_output(stays, "before")
         wait_for(lambda: agent.sandbox(ended)["state"] == "STOPPED")
-        assert agent.stop() == 0
+    # The new command line is installed before the agent is restarted.
+    assert [one["id"] for one in agent.ps()] == [stays]
+    assert agent.output(busybox, "echo between") == "between\n"
+    assert "older than this command" in agent.cli("inspect", stays).stderr
+    assert agent.stop() == 0
     agent.start()
 
     def ending(sandbox):
@@ -59,6 +65,13 @@ def test_the_first_releases_sandboxes_go_on(debians_runsc, new_agent, monkeypatc
     assert (done.returncode, done.stdout) == (4, "kept\n"), done.stderr
     missing = agent.cli("exec", stays, "/absent")
     assert missing.returncode == 127 and "/absent" in missing.stderr
+
+    assert agent.cli("cp", f"{stays}:/file", tmp_path).returncode == 0
+    assert agent.cli("cp", tmp_path / "file", f"{stays}:/copy").returncode == 0
+    assert agent.shell(stays, "cat /copy") == "kept\n" and agent.inspect(stays)["usage"]["files"] > 0
+    assert agent.cli("extend", "--idle-timeout", "1h", stays).returncode == 0
+    for lacking in ["extend", "--timeout", "1h", stays], ["exec", "-d", stays, "true"]:
+        assert "an older holdfast" in agent.cli(*lacking).stderr
 
     outside.arrivals()
     allowed = fetch("api.test/allowed")

@@ -218,9 +218,7 @@ impl Sandbox {
 
     /// Drops the record and the output of a sandbox that has been released.
     pub async fn forget(&self) -> Result<(), Fault> {
-        // The second is answered only once the driver has taken the sandbox off the registry.
-        self.write(Some(Event::Forget)).await?;
-        self.write(None).await
+        self.write(Some(Event::Forget)).await
     }
 
     /// Takes a notice that has been delivered or given up out of the outbox.

@@ -31,7 +31,7 @@ impl Machine {
         mount::unmount(&point).and_then(|()| files::remove(&point))?;
         let overlay = overlay.context("cannot open its kept files")?;
 
-        let mut helper = tool::bare_command(&self.helper_layer()?.join(guest::PATH.trim_start_matches('/')));
+        let mut helper = tool::bare_command(self.helper_layer()?.join(guest::PATH.trim_start_matches('/')));
         helper
             .arg(guest::kept::ARGUMENT)
             .arg(record.spec.working_dir(Some(image)))

@@ -20,7 +20,7 @@ use host::layout::Layout;
 use model::{
     config::Config,
     image::{Defaults, Format, Image},
-    sandbox::{Environment, Kind, Request, Spec, outbox::News},
+    sandbox::{EndReason, Environment, Kind, Request, Spec, outbox::News},
 };
 use simulated_host::SimulatedHost;
 use tokio::time::{Instant, sleep, timeout};
@@ -151,7 +151,7 @@ impl Agent {
 
     async fn stop(&self, sandbox: Arc<Sandbox>, grace: Duration) {
         self.host.world().sandbox(&sandbox.record().id).was_asked_to_stop = true;
-        sandbox.stop(grace, model::sandbox::EndReason::StoppedByOperator).await.ok();
+        sandbox.stop(grace, EndReason::StoppedByOperator).await.ok();
     }
 
     async fn self_test(self) {
