@@ -12,7 +12,7 @@ from axern_sdk import AllocationClient, AxernClient, errors
 from support import trees
 from support.images import directory, entry, layer
 from support.sandboxed import program
-from support.system import sh
+from support.system import sh, wait_for
 from support.tiers import slow
 
 pytestmark = pytest.mark.on_debians_runsc
@@ -73,7 +73,8 @@ RULES = [
     ("d", "dir", ["dir/d/x=x"]),
     ("d/", "dir", ["dir/d/x=x"]),
     ("d/.", "dir", ["dir/x=x"]),
-    ("d", "absent/deeper/new", "No such file"),
+    ("d", "absent/new", "absent"),
+    ("f", "absent/new", "absent"),
     ("to-f", "dir", ["dir/to-f->f"]),
     ("to-d", "new", ["new->d"]),
     ("to-d/.", "dir", ["dir/x=x"]),
@@ -154,6 +155,29 @@ def test_no_way_of_copying_in_replaces_a_link_to_a_directory(agent, debian, tmp_
         "by-sdk",
         "by-tar",
     ]
+
+
+def test_a_copy_that_fails_says_so_and_leaves_the_old_file(agent, busybox, tmp_path):
+    def is_intact():
+        return agent.shell(sandbox, "cd /in; ls -A; cat big") == "big\nprecious\n"
+
+    sandbox = agent.detach(busybox, "sleep 600", "--ephemeral-storage", "4Mi")
+    agent.shell(sandbox, "mkdir /in; echo precious >/in/big; head -c 2M /dev/urandom >/large")
+    sh(f"cd {tmp_path}; head -c 6M /dev/urandom >big")
+    for name in "big", "new":
+        assert "No space" in agent.cli("cp", tmp_path / "big", f"{sandbox}:/in/{name}").stderr and is_intact()
+    whole = layer(directory("."), entry("big", b"x" * 500_000)).blob
+    for stream, words in (whole[:300_000], "not a readable"), (whole[:512], "cut short"), (b"", "empty"):
+        done = agent.cli("cp", "-", f"{sandbox}:/in", input=stream, stdin=None, text=False)
+        assert done.returncode == 1 and words in done.stderr.decode(), done.stderr
+        wait_for(is_intact, 10)
+
+    sh(f"cd {tmp_path}; mkdir small; mount -t tmpfs -o size=1M none small; echo precious >small/large")
+    try:
+        assert "No space" in agent.cli("cp", f"{sandbox}:/large", tmp_path / "small").stderr
+        assert sh(f"cd {tmp_path}/small; ls -A; cat large") == "large\nprecious\n"
+    finally:
+        sh(f"umount {tmp_path}/small")
 
 
 def test_the_root_is_copied_without_what_is_not_its_own(agent, busybox, tmp_path):

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -53,9 +54,12 @@ def test_a_timeout_holds_while_the_agent_is_down_and_an_idle_timeout_waits_for_i
     agent.stop(signal.SIGKILL)
     assert is_alive(timed)
     wait_for(lambda: not is_alive(timed), 20)
+    seen_ended = time.time()
     assert is_alive(extended) and is_alive(idle)
 
     agent.start()
+    agent.cli("wait", timed)
+    assert 0 <= seen_ended - datetime.fromisoformat(agent.inspect(timed)["endedAt"]).timestamp() < 5
     assert ending(agent, timed)[0] == "TIMEOUT" and ending(agent, idle)[0] == "IDLE_TIMEOUT"
     assert 500 < agent.inspect(extended)["secondsLeft"] < 600
     done = agent.cli("extend", "--timeout", "1m", timed)

@@ -56,10 +56,11 @@ def test_stats_follow_what_a_sandbox_does_and_the_totals_stay(agent, debian, out
     ("script", "what"),
     [
         ("cat /dev/zero >/big", "bytes"),
+        ("dd if=/dev/zero of=/big bs=1M", "bytes"),
         ("cat /dev/zero >/big; sleep 5; rm /big; exit 1", "bytes"),
         ("mkdir /d; cd /d; seq 2000 | xargs touch 2>/dev/null", "files"),
     ],
-    ids=["of bytes", "and then cleaned up", "of files"],
+    ids=["of bytes", "in large blocks", "and then cleaned up", "of files"],
 )
 def test_a_failure_with_a_full_root_says_so_with_the_flag(agent, busybox, script, what):
     done = agent.run(busybox, script, "--ephemeral-storage", "4Mi")
@@ -78,6 +79,11 @@ def test_a_full_root_is_blamed_only_where_it_may_be_the_cause(agent, busybox, tm
     assert agent.run(busybox, "cat /dev/zero >/big 2>&-; true", "--ephemeral-storage", "4Mi").stderr == ""
     sandbox = agent.detach(busybox, "sleep 600", "--ephemeral-storage", "4Mi")
     assert agent.cli("exec", sandbox, "false").stderr == ""
+    for size in "16Mi", "64Mi":
+        assert (
+            "STORAGE_FULL"
+            in agent.run(busybox, "dd if=/dev/zero of=/big bs=8M", "--ephemeral-storage", size).stderr
+        )
     sh(f"head -c 8M /dev/urandom >{tmp_path}/big")
     for arguments in (
         ["cp", tmp_path / "big", f"{sandbox}:/"],

@@ -2,6 +2,7 @@
 //! gets is well formed, and leads nowhere outside its directory, whatever the sandbox does.
 
 use std::{
+    cell::Cell,
     ffi::OsStr,
     io::{self, Read},
     os::unix::ffi::OsStrExt,
@@ -134,11 +135,12 @@ fn unpack(
 ) -> Result<(), Status> {
     let unreadable = |error: &dyn std::fmt::Display| {
         Status::invalid_argument(format!(
-            "the archive is not a readable tar stream: {}",
+            "the archive is not a readable tar stream, or is compressed: {}",
             one_line(&error.to_string())
         ))
     };
-    let (reader, meter) = Metered::new(tar);
+    let has_run_out = Cell::new(false);
+    let (reader, meter) = Metered::new(tar.chain(NotingEnd(&has_run_out)));
     let (mut archive, mut buffer) = (tar::Archive::new(reader), vec![0; CHUNK_BYTES]);
     let mut last_owner = None;
     for member in archive.entries().map_err(|error| unreadable(&error))? {
@@ -199,7 +201,22 @@ fn unpack(
         io::copy(&mut member, &mut io::sink()).map_err(|error| unreadable(&error))?;
         meter.expect_header();
     }
+    // As the stream of a program that failed between two entries, or before the first.
+    if is_exact && has_run_out.get() {
+        return Err(Status::invalid_argument(
+            "the archive is empty or was cut short: it lacks tar's closing block",
+        ));
+    }
     tell(Message::Done)
+}
+
+struct NotingEnd<'a>(&'a Cell<bool>);
+
+impl Read for NotingEnd<'_> {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.set(true);
+        Ok(0)
+    }
 }
 
 struct Packer {

@@ -2,15 +2,17 @@
 //!
 //! No hint names a hidden command, or a flag that weakens a sandbox: a person who follows it has not chosen that.
 
+use std::ffi::OsString;
+
 use clap::{
     Command, Error,
-    error::{ContextKind, ContextValue},
+    error::{ContextKind, ContextValue, ErrorKind},
 };
 
 const WEAKENING: [&str; 2] = ["--host-network", "--allow-new-privileges"];
 
 /// The commands that it applies to, Docker's flags, and what to do in their place.
-const FLAGS: [(&str, &str, &str); 22] = [
+const FLAGS: [(&str, &str, &str); 24] = [
     (
         "run",
         "-v --volume --volumes-from",
@@ -23,9 +25,15 @@ const FLAGS: [(&str, &str, &str); 22] = [
     ),
     (
         "run exec",
-        "--privileged --cap-add --security-opt --userns --pid --ipc --uts --cgroupns",
+        "--privileged --cap-add --userns --pid --ipc --uts --cgroupns",
         "a sandbox gets no more privileges; root in it has Docker's default capabilities, but for NET_RAW",
     ),
+    (
+        "run",
+        "--security-opt",
+        "no-new-privileges is the default, and gVisor takes the place of seccomp and AppArmor",
+    ),
+    ("kill", "-1 -2 -3 -6 -9", "name the signal with --signal; with none, the sandbox is killed"),
     ("run", "--cap-drop", "run as a user other than root, with --user"),
     ("run", "--device --gpus", "a sandbox has no devices of the node's"),
     ("run", "--tmpfs", "/dev/shm is in memory, and --shm-size sets its size; with --read-only, /tmp is too"),
@@ -76,7 +84,7 @@ const FLAGS: [(&str, &str, &str); 22] = [
 ];
 
 /// Docker's commands, and what to do in their place.
-const COMMANDS: [(&str, &str); 9] = [
+const COMMANDS: [(&str, &str); 15] = [
     ("create start restart", "a sandbox runs once; make one with `holdfast run --detach`"),
     ("attach", "follow its output with `holdfast logs --follow`, or open a shell with `holdfast exec -it`"),
     (
@@ -87,7 +95,13 @@ const COMMANDS: [(&str, &str); 9] = [
     ("rmi image", "see `holdfast images --help`"),
     ("container", "leave that word out, as in `holdfast ps`"),
     ("top", "use `holdfast exec ID ps`, or `holdfast stats`"),
-    ("info version system", "use `holdfast status`"),
+    ("info version", "use `holdfast status`"),
+    ("system prune", "see `holdfast status`, `holdfast rm` and `holdfast images prune`"),
+    ("commit export diff save", "`holdfast cp ID:/ -` writes a sandbox's files as a tar stream"),
+    ("update rename", "a running sandbox can change only its time limits, with `holdfast extend`"),
+    ("pause unpause", "send the workload STOP or CONT with `holdfast kill --signal`"),
+    ("events", "the agent logs each start and end; `holdfast wait` waits for one"),
+    ("network volume compose", "each sandbox has a network and files of its own; see `holdfast run --help`"),
     (
         "login",
         "holdfast reads the logins in Docker's config.json, or in the file that images.auth_file names",
@@ -98,11 +112,22 @@ fn lists(words: &str, word: &str) -> bool {
     words.split(' ').any(|one| one == word)
 }
 
+/// A script that sets a host name as for Docker must not get the help, and with it success.
+pub fn misreading(words: &[OsString], error: &Error) -> Option<&'static str> {
+    let asks_for_help = error.kind() == ErrorKind::DisplayHelp;
+    let is_hostname =
+        |[flag, value]: &[OsString; 2]| flag == "-h" && !value.as_encoded_bytes().starts_with(b"-");
+    (asks_for_help
+        && words.first().is_some_and(|first| first == "run")
+        && words.array_windows().any(is_hostname))
+    .then_some("-h asks for help here; write --hostname NAME")
+}
+
 /// `command` is the first word of the command line, and `all` has every command.
 pub fn improve(mut error: Error, all: &Command, command: &str) -> Error {
     let word = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let (flag, unknown_command) = (word(ContextKind::InvalidArg), word(ContextKind::InvalidSubcommand));
-    let is_unknown = error.kind() == clap::error::ErrorKind::UnknownArgument;
+    let is_unknown = error.kind() == ErrorKind::UnknownArgument;
     let for_a_flag = FLAGS
         .iter()
         .find(|(commands, flags, _)| is_unknown && lists(commands, command) && lists(flags, &flag));

@@ -47,7 +47,7 @@ fn details(described: SandboxDescription) -> Result<Details> {
     let option =
         |(name, value): (String, String)| Some((name.strip_prefix(wire::labels::PREFIX)?.into(), value));
     Ok(Details {
-        ended_at: run.updated_at.filter(|_| row.state == "STOPPED").map(|at| at.to_string()),
+        ended_at: described.ended_unix_millis.map(|at| wire::timestamp(at).to_string()),
         usage: Usage::of(&described),
         hostname: described.hostname,
         address: described.address,

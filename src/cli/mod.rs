@@ -113,11 +113,13 @@ const BROKEN_PIPE: u8 = 141;
 
 pub fn main() -> ExitCode {
     // `run` and `exec` pass a program's exit code on, so their own failures need a code that stands apart.
-    let first_word = std::env::args_os().nth(1).unwrap_or_default();
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    let first_word = words.first().cloned().unwrap_or_default();
     let is_run = first_word == "run" || first_word == "exec";
     let (usage, failure) = if is_run { (run::NOT_STARTED, run::NOT_STARTED) } else { (2, 1) };
     let result = match Arguments::try_parse() {
         Ok(arguments) => dispatch(arguments.command),
+        Err(error) if let Some(advice) = hints::misreading(&words, &error) => Err(anyhow::Error::msg(advice)),
         Err(error) => {
             let error = hints::improve(error, &Arguments::command(), &first_word.to_string_lossy());
             error.print().map(|()| if error.use_stderr() { usage } else { 0 }).map_err(Into::into)

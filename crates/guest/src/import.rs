@@ -126,6 +126,9 @@ impl<'a, 'b> Import<'a, 'b> {
             Ok(_) if is_dir && self.stays_inside(path) => return Ok(()),
             Ok(_) if self.manner == Manner::Add => return refuse(EEXIST, format!("{path:?} exists")),
             Ok(_) if is_dir && (self.is_exact() || path.is_dir()) => return self.in_the_way(path),
+            Ok(there) if self.is_exact() && entry.kind == Kind::File && !there.is_dir() => {
+                return keep_link_to_dir(path).and_then(|()| self.replace(path, entry.size, attributes));
+            }
             Ok(_) if entry.kind == Kind::Symlink => fs::remove_file(path).on("replace", path)?,
             Ok(_) => keep_link_to_dir(path).and_then(|()| fs::remove_file(path).on("replace", path))?,
             Err(_) => {}
@@ -140,15 +143,30 @@ impl<'a, 'b> Import<'a, 'b> {
             }
             Kind::Symlink => symlink(path_of(&entry.target), path).on("create", path)?,
             Kind::Fifo => sys::make_fifo(path).on("create", path)?,
-            Kind::File => self.receive(path, entry.size)?,
+            Kind::File => self.receive(path, path, entry.size)?,
             Kind::Other => return Err(malformed().into()),
         }
         self.finish(path, attributes)
     }
 
-    fn receive(&mut self, path: &Path, size: u64) -> Result<()> {
-        let (file, mut received) = (File::create_new(path).on("create", path)?, 0);
-        let sink: &mut dyn Write = if self.is_exact() { &mut Sparse(&file) } else { &mut &file };
+    /// What is at `path` stays until the new file is whole.
+    fn replace(&mut self, path: &Path, size: u64, attributes: Attributes) -> Result<()> {
+        let draft = &path.with_file_name(format!(".holdfast-{}", std::process::id()));
+        self.receive(draft, path, size)?;
+        let placed =
+            self.finish(draft, attributes).and_then(|()| fs::rename(draft, path).on("replace", path));
+        placed.inspect_err(|_| drop(fs::remove_file(draft)))
+    }
+
+    /// Leaves nothing `at` if it fails. Errors name `path`.
+    fn receive(&mut self, at: &Path, path: &Path, size: u64) -> Result<()> {
+        let file = File::create_new(at).on("create", path)?;
+        self.fill(&file, path, size).inspect_err(|_| drop(fs::remove_file(at)))
+    }
+
+    fn fill(&mut self, mut file: &File, path: &Path, size: u64) -> Result<()> {
+        let mut received = 0;
+        let sink: &mut dyn Write = if self.is_exact() { &mut Sparse(file) } else { &mut file };
         while received < size {
             let Message::Data { bytes } = Message::read(self.files.channel)? else {
                 return Err(malformed().into());

@@ -12,7 +12,7 @@ use std::{
 use super::{
     call, command,
     defaults::Defaults,
-    protocol::{Message, Workload, malformed},
+    protocol::{Call, Message, Workload, malformed},
     refusal::{EINVAL, Explain, Refusal, Result, refuse},
     streams::duplicate,
     sys,
@@ -20,6 +20,8 @@ use super::{
 };
 
 pub const ARGUMENT: &str = "session";
+/// For an upload whose client has gone to remove the file that it had begun.
+const CLEAN_UP_TIME: Duration = Duration::from_secs(5);
 
 /// Called in PID 1, which reaps the session as it does every orphan.
 pub fn open(workload: &Workload, (uid, gid): (u32, u32), [main, side]: [OwnedFd; 2]) {
@@ -66,10 +68,16 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message
             blaming_the_program(command::detach(workload, defaults, main))
         }
         Ok(Message::Call { path, call }) => {
+            let grace = if matches!(call, Call::Upload { .. } | Call::Import { .. }) {
+                CLEAN_UP_TIME
+            } else {
+                Duration::ZERO
+            };
             // With no thread to spare, a call that nobody waits for just runs to its end.
             reserve
                 .start(move || {
                     io::copy(&mut side, &mut io::sink()).ok();
+                    std::thread::sleep(grace);
                     std::process::exit(1)
                 })
                 .ok();

@@ -11,8 +11,8 @@ use model::sandbox::{
 
 use crate::{Machine, machine::group_of, root::Root};
 
-/// With less than this free, the next write of any size is likely to fail.
-const FULL_BYTES: u64 = 64 << 10;
+/// A write can fail with nearly this much free, since the kernel takes up to 2 MiB of a file at a time.
+const FULL_BYTES: u64 = 2 << 20;
 /// A change to a file of the image takes a few inodes at once.
 const FULL_FILES: u64 = 3;
 
@@ -54,7 +54,7 @@ impl Machine {
         let root = Root::within(&self.shim(&record.id).0);
         record.spec.storage_limit.filter(|_| mount::is_mounted(&root.writable))?;
         let found = disk::usage(&root.writable).ok()?;
-        let ran_out_of = (found.free_bytes < FULL_BYTES)
+        let ran_out_of = (found.free_bytes < FULL_BYTES.min(found.total_bytes / 4))
             .then_some(Shortage::Bytes)
             .or((found.free_inodes < FULL_FILES).then_some(Shortage::Files));
         ran_out_of.map(|shortage| files::write(&self.marker(record, shortage), ""));

@@ -34,6 +34,7 @@ pub fn describe(record: &Record, present: &Present, config: &Config) -> pb::Sand
         seconds_left: time_left.map(|time| time.as_secs()),
         idle_timeout_seconds: spec.lifetime.idle_timeout.map(|time| time.as_secs()),
         idle_seconds: is_live.then_some(present.idle_time.as_secs()),
+        ended_unix_millis: record.ending().map(|ending| ending.ended_ms.unwrap_or(record.updated_ms)),
         has_files: record.has_files(),
         usage: present.usage.map(usage),
     }

@@ -188,6 +188,18 @@ async fn upload(source: &str, id: &str, path: &str, mut options: Options) -> Res
             None => (top, Some((real, ".".into()))),
         }
     };
+    // A tar stream's directory is made, but a slip in any other path is not to succeed.
+    if packing.is_some()
+        && !is_a_dir_there
+        && !is_a_dir_in(&client, id, &into.display().to_string(), true).await?
+    {
+        // If the sandbox has ended, that is the better explanation.
+        ensure!(
+            sandbox::describe_one(&client, id, false).await.is_ok_and(|one| one.end_reason.is_some()),
+            "there is no directory {}",
+            into.display()
+        );
+    }
     let open = UploadArchiveOpen {
         allocation_id: id.into(),
         path: into.display().to_string(),

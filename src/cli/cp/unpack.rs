@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use base::files;
+use base::{files, random};
 use guest::{protocol::CHUNK_BYTES, sparse::Sparse};
 use host::jail::Jail;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
@@ -55,7 +55,8 @@ pub fn unpack(tar: impl Read, top: &Path, keep_owners: bool) -> Result<()> {
     let mut archive = tar::Archive::new(tar);
     let (mut entries, unwritable) =
         (archive.entries()?, |path: &Path| format!("cannot write {}", path.display()));
-    let mut first = entries.next().context("it is not a file, a directory or a link")??;
+    let mut first =
+        entries.next().context("the source is a socket or a device, which cannot be copied")??;
     let attributes = Attributes::of(&first, keep_owners)?;
     if !first.header().entry_type().is_dir() {
         return put_alone(top, &mut first, attributes).with_context(|| unwritable(top));
@@ -93,10 +94,11 @@ fn within<T>(jail: &Jail, name: &Path, act: impl FnOnce(&Path) -> Result<T>) -> 
 
 /// As cp does, a file is written through a link or to a device that the user has named.
 fn put_alone(at: &Path, entry: &mut Entry<'_, impl Read>, attributes: Attributes) -> Result<()> {
-    let there = at.symlink_metadata().ok().filter(|_| entry.header().entry_type().is_file());
-    let Some(there) = there else { return put(at, entry, attributes, None).map(drop) };
+    if !entry.header().entry_type().is_file() || !at.symlink_metadata().is_ok_and(|there| !there.is_file()) {
+        return put(at, entry, attributes, None).map(drop);
+    }
     ensure!(io::copy(entry, &mut File::create(at)?)? == entry.size(), "it was cut short");
-    if there.is_file() { attributes.set(at) } else { Ok(()) }
+    Ok(())
 }
 
 /// Returns whether it has made a directory, which is yet to be given its attributes.
@@ -113,6 +115,7 @@ fn put(
         }
         Ok(_) if kind.is_dir() => bail!("a file or a link is in the way"),
         Ok(_) if at.is_dir() && !kind.is_symlink() => bail!("a link to a directory is in the way"),
+        _ if kind.is_file() => return put_file(at, entry, attributes).map(|()| false),
         _ => files::remove(at)?,
     }
     let target = entry.link_name()?.unwrap_or_default().into_owned();
@@ -124,12 +127,18 @@ fn put(
         }
         EntryType::Symlink => symlink(target, at)?,
         EntryType::Fifo => rustix::fs::mknodat(CWD, at, FileType::Fifo, Mode::empty(), 0)?,
-        _ => {
-            let file = File::options().write(true).create_new(true).mode(0o600).open(at)?;
-            fill(&file, entry)?;
-        }
+        _ => bail!("it is of a kind that is not copied"),
     }
     attributes.set(at).map(|()| false)
+}
+
+/// What is `at` stays until the new file is whole.
+fn put_file(at: &Path, entry: &mut Entry<'_, impl Read>, attributes: Attributes) -> Result<()> {
+    let draft = &at.with_file_name(format!(".holdfast-{}", random::id()));
+    let file = File::options().write(true).create_new(true).mode(0o600).open(draft)?;
+    let placed =
+        fill(&file, entry).and_then(|()| attributes.set(draft)).and_then(|()| Ok(fs::rename(draft, at)?));
+    placed.inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
 fn fill(file: &File, entry: &mut Entry<'_, impl Read>) -> Result<()> {

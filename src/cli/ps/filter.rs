@@ -32,6 +32,9 @@ impl FromStr for Filter {
                 Some((name, value)) => Self::Label(name.into(), Some(value.into())),
                 None => Self::Label(value.into(), None),
             },
+            ("name", _) if value.contains(['|', '*', '+', '?', '[', '(', '{', '\\']) => {
+                return Err("name takes a part of a name, with ^ or $ as the only patterns; repeat the filter for several".into());
+            }
             ("name", _) => Self::Name(value.into()),
             ("id", _) => Self::Id(value.into()),
             ("ancestor" | "image", _) => Self::Ancestor(Reference::canonical(&anchored(value))),

@@ -231,6 +231,11 @@ impl Arguments {
     }
 
     pub fn request(&self) -> Result<Request> {
+        ensure!(
+            !matches!(self.image.as_str(), "true" | "false"),
+            "{0} is taken for the image; write --init={0}",
+            self.image
+        );
         Ok(Request {
             argv: self
                 .entrypoint

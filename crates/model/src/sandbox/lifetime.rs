@@ -49,7 +49,8 @@ impl Lifetime {
     pub fn extended(self, wanted: Self, age: Duration, node: &config::Sandbox) -> Result<Self, String> {
         let whole_age = Duration::from_secs(age.as_secs() + 1);
         let timeout = wanted.timeout.map(|more| if more.is_zero() { more } else { whole_age + more });
-        self.changed(Self { timeout, ..wanted }, node)
+        let with_age = |cause| format!("{cause}; it has run for {}", format_duration(whole_age));
+        self.changed(Self { timeout, ..wanted }, node).map_err(with_age)
     }
 
     fn changed(self, wanted: Self, node: &config::Sandbox) -> Result<Self, String> {

@@ -71,6 +71,9 @@ pub struct Ending {
     /// Absent if the first release recorded it.
     #[serde(default)]
     pub reason: Option<EndReason>,
+    /// As its shim saw it, which may be long before an agent did.
+    #[serde(default)]
+    pub ended_ms: Option<u64>,
     #[serde(default)]
     pub usage: Usage,
     /// Its writable layer stays on the disk, and charged, for as long as its record does.

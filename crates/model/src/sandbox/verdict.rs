@@ -36,6 +36,8 @@ pub struct Exit {
     pub boot_fault: Option<BootFault>,
     #[serde(default)]
     pub timed_out: bool,
+    #[serde(default)]
+    pub ended_ms: Option<u64>,
     /// Of all the processes that the shim has reaped.
     #[serde(default)]
     pub cpu_micros: Option<u64>,
@@ -52,6 +54,7 @@ impl Record {
         boot_id: Option<&str>,
     ) -> Ending {
         let (seen, mut mend) = failure.map(|fault| (fault.seen, fault.mend)).unzip();
+        let ended_ms = exit.as_ref().and_then(|exit| exit.ended_ms);
         let (exit_code, mut reason, mut message) = self.diagnose(exit, memory, seen, boot_id);
         let has_succeeded = (reason, exit_code) == (EndReason::Exited, Some(0));
         let full = usage.storage.zip(self.spec.storage_limit).and_then(|(used, limit)| used.complaint(limit));
@@ -65,6 +68,7 @@ impl Record {
             message: printable(&message),
             mend: mend.unwrap_or_default(),
             reason: Some(reason),
+            ended_ms,
             usage,
             ..Ending::default()
         }

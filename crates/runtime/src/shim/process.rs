@@ -117,6 +117,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
         was_killed: state.is_killed,
         start_error: boot_error.or(state.start_error.clone()),
         lease_expired,
+        ended_ms: Some(clock::unix_millis()),
         timed_out: state.has_timed_out,
         cpu_micros: process::cpu_micros_below(own_pid()),
     };
