@@ -162,7 +162,7 @@ def test_a_copy_that_fails_says_so_and_leaves_the_old_file(agent, busybox, tmp_p
         return agent.shell(sandbox, "cd /in; ls -A; cat big") == "big\nprecious\n"
 
     sandbox = agent.detach(busybox, "sleep 600", "--ephemeral-storage", "4Mi")
-    agent.shell(sandbox, "mkdir /in; echo precious >/in/big; head -c 2M /dev/urandom >/large")
+    agent.shell(sandbox, "mkdir /in; echo precious >/in/big; head -c 2000000 /dev/urandom >/large")
     sh(f"cd {tmp_path}; head -c 6M /dev/urandom >big")
     for name in "big", "new":
         assert "No space" in agent.cli("cp", tmp_path / "big", f"{sandbox}:/in/{name}").stderr and is_intact()

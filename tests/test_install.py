@@ -3,6 +3,7 @@
 import json
 import re
 import tarfile
+from unittest.mock import ANY
 
 from axern.control.environment.v1 import environment_pb2 as environments
 from axern.control.environment.v1.environment_pb2_grpc import EnvironmentControlStub
@@ -46,7 +47,8 @@ def test_a_state_directory_of_format_1_opens_whole(new_agent):
         archive.extractall(agent.state_dir, filter="data")
     printed = json.loads((REPO / "tests/golden/format-1.json").read_text())
     agent.start()
-    assert agent.ps("--all") == [row | {"allocationId": row["id"]} for row in printed["ps"]]
+    added = {"name": None, "reason": None, "labels": ANY}
+    assert agent.ps("--all") == [row | added | {"allocationId": row["id"]} for row in printed["ps"]]
     for sandbox, expected in printed["sandboxes"].items():
         assert {"logs": agent.cli("logs", sandbox).stdout, "egress": agent.egress_log(sandbox)} == expected
     with agent.channel() as channel:

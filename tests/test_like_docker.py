@@ -113,15 +113,15 @@ ACCEPTED = [
     ),
     (
         GVISOR,
-        "It keeps its own account of a file's blocks, links and times",
+        "It keeps its own account of a file's blocks and links",
         {
             "hole: takes no room": False,
             "hole: SEEK_DATA": 0,
             "deleted file: stays usable": ["a12", 1, []],
-            "mtime: moved by store": False,
         },
     ),
     (GVISOR, "Even root's write clears setuid", {"setuid: after its owner's write": "-rwxr-xr-x 0:0"}),
+    (CURRENT_GVISOR, "It keeps its own account of a file's times", {"mtime: moved by store": False}),
     (
         CURRENT_GVISOR,
         "Its /dev is of its own kind",

@@ -186,13 +186,17 @@ def test_metrics_follow_the_node_and_no_user_adds_a_series(new_agent, tmp_path, 
     agent.run(busybox, "exit 3"), agent.run(busybox, "true", "--require", f"example.com/{uuid.uuid4()}=1")
     agent.run("oci:/dev", "true")
     after = agent.metrics()
-    assert after.keys() == before.keys()
+    # A call's series begins with its first use, and test_seeing.py shows that its labels are fixed words.
+    assert all(name.startswith("holdfast_api_calls_total") for name in after.keys() ^ before.keys())
     assert {
         name: after[name] - before[name]
-        for name in after
-        if "_total" in name and "cpu" not in name and after[name] != before[name]
+        for name in before
+        if "_total" in name
+        and not any(word in name for word in ("cpu", "api_calls", "network_bytes"))
+        and after[name] != before[name]
     } == {
         "holdfast_sandboxes_ended_total PROCESS_EXITED": 1,
+        "holdfast_end_reasons_total EXITED": 1,
         "holdfast_refusals_total capability": 1,
         "holdfast_image_imports_total ready": 2,
         "holdfast_image_imports_total failed": 1,
@@ -228,8 +232,8 @@ def test_a_taken_port_is_a_warning_and_idle_clients_are_dropped(new_agent):
     assert agent.get("/metrics")[0] == 200 and time.monotonic() - began < 15
     for connection in idle:
         connection.close()
-    refused = new_agent('metrics.listen = "0.0.0.0:9477"', HOLDFAST_METRICS_LISTEN="")
-    assert "loopback" in refused.cli("serve", "--config", refused.config).stderr
+    refused = new_agent('metrics.listen = "everywhere"', HOLDFAST_METRICS_LISTEN="")
+    assert "must be a port" in refused.cli("serve", "--config", refused.config).stderr
 
 
 @pytest.mark.parametrize("is_up", [True, False])

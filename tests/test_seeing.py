@@ -119,7 +119,8 @@ def test_kept_files_can_be_read_and_are_charged_until_they_are_removed(new_agent
     nothing, idle = charged(), agent.footprint()
     (tmp_path / "host").write_text("the node's")
     work = f"""mkdir /out; seq 99999 >/out/result; ln /out/result /out/same; ln -s {tmp_path}/host /out/link
-        mv /bin /moved; export PATH=/moved; chown 7 /moved/busybox; rm /moved/ls; echo evil >/.holdfast/init; exit 3"""
+        mv /bin /moved; export PATH=/moved; chown 7 /moved/busybox; rm /moved/ls; rm /.holdfast/init
+        echo evil >/.holdfast/init; exit 3"""
     flags = ["--keep-files", "--name", "failed", "--ephemeral-storage", "32Mi"]
     assert agent.run(busybox, work, *flags).returncode == 3
     agent.stop()
