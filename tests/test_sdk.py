@@ -272,7 +272,8 @@ def test_limits_and_requirements(sdk):
     sandbox.write_bytes("/fits", bytes(5 << 20))
     assert code_of(sandbox.write_bytes, "/more", bytes(5 << 20)) == (
         "RESOURCE_EXHAUSTED",
-        'cannot write "/more": No space left on device',
+        'cannot write "/more": No space left on device. '
+        "If that is in the sandbox's root, raise --ephemeral-storage, which is limits.ephemeral_storage_bytes in the API",
     )
     assert b"No space left" in sandbox.exec("cat /fits >/tmp/again").stderr
     assert code_of(sdk.sandbox, BUSYBOX, request_memory="900Ti")[0] == "RESOURCE_EXHAUSTED"
