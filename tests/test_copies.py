@@ -196,3 +196,23 @@ def test_the_root_is_copied_without_what_is_not_its_own(agent, busybox, tmp_path
     assert (
         done.returncode == 1 and "not a file on a disk" in done.stderr and not (tmp_path / "empty").exists()
     )
+
+
+def test_a_sandbox_that_is_unknown_or_has_ended_is_named_as_the_cause(agent, busybox, tmp_path):
+    agent.run(busybox, "true")
+    sh(f"cd {tmp_path}; mkdir d; touch f")
+    copies = [
+        "f {}:/",
+        "f {}:/new",
+        "f {}:/tmp/",
+        "d {}:/",
+        "d {}:/tmp/new",
+        "- {}:/",
+        "{}:/etc new/",
+        "{}:/etc -",
+    ]
+    for sandbox, words in ("unknown", "no sandbox"), (agent.latest(), "is not running"):
+        for copy in copies:
+            done = agent.cli("cp", *copy.format(sandbox).split(), cwd=tmp_path)
+            assert (done.returncode, words in done.stderr) == (1, True), (copy, done.stderr)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["d", "f"]

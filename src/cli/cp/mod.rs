@@ -16,7 +16,7 @@ use guest::protocol::CHUNK_BYTES;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
-use tonic::{Code, Request};
+use tonic::{Code, Request, Status};
 use wire::{
     copy::Options,
     pb::{
@@ -101,33 +101,38 @@ pub async fn run(Arguments { archive, follow_link, source, destination, .. }: Ar
     .map(|()| 0)
 }
 
-/// Whatever else is wrong with the path, the copy itself reports.
-async fn is_a_dir_in(client: &Client, id: &str, path: &str, follow: bool) -> Result<bool> {
-    let path = if follow { format!("{path}/.") } else { path.into() };
-    match client.sandboxes().stat_file(StatFileRequest { allocation_id: id.into(), path }).await {
+/// Fails if the sandbox's files cannot be reached. Whatever else is wrong with the path, the copy itself reports.
+async fn is_a_dir_in(client: &Client, id: &str, path: &str, follow: bool) -> Result<bool, Status> {
+    let stat = async |path: String| {
+        client.sandboxes().stat_file(StatFileRequest { allocation_id: id.into(), path }).await
+    };
+    match stat(if follow { format!("{path}/.") } else { path.into() }).await {
         Ok(found) => {
             Ok(found.get_ref().info.as_ref().is_some_and(|info| info.kind() == SandboxFileKind::Directory))
         }
-        Err(status) if [Code::NotFound, Code::FailedPrecondition].contains(&status.code()) => Ok(false),
-        Err(status) => Err(explain(status)),
+        // A sandbox that is unknown or has ended gives the same codes, but has no root either.
+        Err(status) if [Code::NotFound, Code::FailedPrecondition].contains(&status.code()) => {
+            stat("/".into()).await.map(|_| false)
+        }
+        Err(status) => Err(status),
     }
 }
 
 async fn download(id: &str, path: &str, destination: &str, options: Options) -> Result<()> {
     let client = Client::connect().await?;
-    let is_dir = is_a_dir_in(&client, id, path, options.follow).await?;
+    let is_dir = match is_a_dir_in(&client, id, path, options.follow).await {
+        Err(status) if status.code() == Code::FailedPrecondition && has_ended(&client, id).await => {
+            bail!("{}. Files are kept after the end only with `holdfast run --keep-files`", status.message())
+        }
+        found => found.map_err(explain)?,
+    };
     let top = (destination != "-")
         .then(|| landing(path, is_dir, destination, Path::new(destination).is_dir()))
         .transpose()?;
     let request =
         DownloadArchiveRequest { allocation_id: id.into(), path: path.into(), ..Default::default() };
     let request = with(Options { is_named: top.is_none(), ..options }, request);
-    let chunks = match client.sandboxes().download_archive(request).await {
-        Err(status) if status.code() == Code::FailedPrecondition && has_ended(&client, id).await => {
-            bail!("{}. Files are kept after the end only with `holdfast run --keep-files`", status.message())
-        }
-        opened => opened.map_err(explain)?.into_inner(),
-    };
+    let chunks = client.sandboxes().download_archive(request).await.map_err(explain)?.into_inner();
     let chunks = chunks
         .map_ok(|message| io::Cursor::new(message.chunk))
         .map_err(|status| io::Error::other(explain(status).to_string()));
@@ -160,7 +165,7 @@ impl Write for Chunks {
 
 async fn upload(source: &str, id: &str, path: &str, mut options: Options) -> Result<()> {
     let client = Client::connect().await?;
-    let is_a_dir_there = is_a_dir_in(&client, id, path, true).await?;
+    let is_a_dir_there = is_a_dir_in(&client, id, path, true).await.map_err(explain)?;
     // The directory to unpack into, and what to pack under which name.
     let (into, packing) = if source == "-" {
         (options.keep_owners, options.follow) = (true, false);
@@ -189,15 +194,11 @@ async fn upload(source: &str, id: &str, path: &str, mut options: Options) -> Res
         }
     };
     // A tar stream's directory is made, but a slip in any other path is not to succeed.
-    if packing.is_some()
-        && !is_a_dir_there
-        && !is_a_dir_in(&client, id, &into.display().to_string(), true).await?
-    {
-        // If the sandbox has ended, that is the better explanation.
+    if packing.is_some() && !is_a_dir_there {
+        let into = into.display().to_string();
         ensure!(
-            sandbox::describe_one(&client, id, false).await.is_ok_and(|one| one.end_reason.is_some()),
-            "there is no directory {}",
-            into.display()
+            is_a_dir_in(&client, id, &into, true).await.map_err(explain)?,
+            "there is no directory {into}"
         );
     }
     let open = UploadArchiveOpen {
