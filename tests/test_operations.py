@@ -31,6 +31,14 @@ def kinds(found):
     return sorted((one["problem"], one["kind"]) for one in found)
 
 
+def link_of(agent, sandbox):
+    """Its end in the gateway, where the probes' links come and go too."""
+    [own] = json.loads(sh(f"nsenter --net={agent.state_dir}/sandboxes/{sandbox}/netns ip -j link show eth0"))
+    links = json.loads(sh(f"{agent.in_gateway} ip -j link show"))
+    [name] = [link["ifname"] for link in links if link["ifindex"] == own["link_index"]]
+    return name
+
+
 def test_check_finds_and_removes_each_kind_of_stray_and_nothing_else(
     new_agent, own_cgroup, busybox, tmp_path
 ):
@@ -82,10 +90,8 @@ def test_check_finds_and_removes_each_kind_of_stray_and_nothing_else(
 
 def test_check_puts_back_what_is_missing_or_says_that_it_cannot(new_agent, busybox):
     agent = new_agent().start()
-    links = f"{agent.in_gateway} ip -o link show master br0 | grep -o 'p[0-9a-f]\\{{8\\}}'"
-    before = set(sh(links).split())
     sandbox = agent.detach(busybox, "trap 'wget -qO- api.test; exit' TERM; sleep 600 & wait")
-    [link] = set(sh(links).split()) - before
+    link = link_of(agent, sandbox)
     [table] = [line.split()[-1] for line in sh("nft list tables").splitlines() if "holdfast" in line]
     rules = sh(f"nft list table inet {table}")
     sh(f"{agent.in_gateway} ip link set {link} nomaster; nft flush chain inet {table} egressd")
@@ -98,9 +104,8 @@ def test_check_puts_back_what_is_missing_or_says_that_it_cannot(new_agent, busyb
     agent.cli("stop", sandbox)
     assert agent.cli("logs", sandbox).stdout == "hello api.test/\n"
 
-    before = set(sh(links).split())
     sandbox = agent.detach(busybox, "sleep 600")
-    sh(f"{agent.in_gateway} ip link delete {(set(sh(links).split()) - before).pop()}")
+    sh(f"{agent.in_gateway} ip link delete {link_of(agent, sandbox)}")
     [lost] = check(agent, "--repair")
     assert (lost["problem"], lost["repaired"]) == ("MISSING", False) and f"holdfast stop {sandbox}" in lost[
         "error"
