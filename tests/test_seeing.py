@@ -10,7 +10,7 @@ import pytest
 from axern_sdk import AllocationClient, AxernClient, Sandbox, errors
 
 from support import images, registries
-from support.system import sh, wait_for
+from support.system import HAS_CGROUP_V2, sh, wait_for
 
 MIB = 1 << 20
 
@@ -47,9 +47,26 @@ def test_stats_follow_what_a_sandbox_does_and_the_totals_stay(agent, debian, out
     agent.cli("kill", sandbox)
     agent.stop(signal.SIGKILL)
     totals = agent.start().inspect(sandbox)["usage"]
-    assert totals["cpuSeconds"] >= busy["cpuSeconds"] and totals["memoryBytes"] is None
+    assert totals["cpuSeconds"] >= busy["cpuSeconds"] if HAS_CGROUP_V2 else totals["cpuSeconds"] is None
+    assert totals["memoryBytes"] is None
     assert (totals["files"], totals["sentBytes"] >= after["sentBytes"]) == (after["files"], True)
     assert sample(agent, sandbox)[0].items() >= totals.items() and sample(agent) == []
+
+
+def test_the_total_has_the_workloads_cpu_time_however_it_ends(new_agent, own_cgroup, busybox):
+    agent = new_agent(f'cgroup = "{own_cgroup}"').start()
+    script = "trap 'exit 0' TERM; while :; do :; done"
+    for command in "stop", "kill":
+        sandbox = agent.detach(busybox, script)
+        wait_for(lambda one=sandbox: agent.inspect(one)["usage"]["cpuSeconds"] > 1.5, 60)
+        live = agent.inspect(sandbox)["usage"]["cpuSeconds"]
+        assert agent.cli(command, sandbox).returncode == 0
+        agent.cli("wait", sandbox)
+        ended = agent.inspect(sandbox)
+        assert (ended["exitCode"], ended["usage"]["cpuSeconds"] >= live) == (
+            0 if command == "stop" else 137,
+            True,
+        )
 
 
 @pytest.mark.parametrize(

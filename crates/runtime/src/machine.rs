@@ -263,7 +263,7 @@ impl Machine {
         let exit = self.shim(&record.id).end(&record.id);
         let (memory, boot_id) = (group_of(record).as_ref().map(Group::memory_events), facts::boot_id().ok());
         let output_bytes = self.kept(record).iter().map(|dir| output::size(dir)).sum();
-        let usage = self.final_usage(record, exit.as_ref().ok().and_then(Option::as_ref));
+        let usage = self.lasting_usage(record);
         let has_files = record.spec.request.keep_files && Root::within(&self.shim(&record.id).0).flush();
         shortage::check()?;
         let exit = exit.unwrap_or_else(|error| {

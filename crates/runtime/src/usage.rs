@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use base::files;
 use host::{cgroup::Group, disk, mount, process};
 use model::sandbox::{
-    Exit, Record, Usage,
+    Record, Usage,
     usage::{Shortage, Storage},
 };
 
@@ -29,13 +29,9 @@ impl Machine {
         }
     }
 
-    /// Of a sandbox whose processes are gone, before it is released.
-    pub(crate) fn final_usage(&self, record: &Record, exit: Option<&Exit>) -> Usage {
-        let usage = self.lasting_usage(record);
-        Usage { cpu_micros: usage.cpu_micros.or(exit.and_then(|exit| exit.cpu_micros)), ..usage }
-    }
-
-    fn lasting_usage(&self, record: &Record) -> Usage {
+    /// What can still be read once its processes are gone, until it is released. Only a cgroup keeps the CPU time:
+    /// when gVisor's pid namespace ends, the kernel reaps the workload's processes and credits no parent with theirs.
+    pub(crate) fn lasting_usage(&self, record: &Record) -> Usage {
         let group = group_of(record);
         Usage {
             cpu_micros: group.as_ref().and_then(Group::cpu_micros),

@@ -38,9 +38,6 @@ pub struct Exit {
     pub timed_out: bool,
     #[serde(default)]
     pub ended_ms: Option<u64>,
-    /// Of all the processes that the shim has reaped.
-    #[serde(default)]
-    pub cpu_micros: Option<u64>,
 }
 
 impl Record {

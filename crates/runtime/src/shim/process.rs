@@ -119,7 +119,6 @@ pub fn run(dir: PathBuf) -> Result<()> {
         lease_expired,
         ended_ms: Some(clock::unix_millis()),
         timed_out: state.has_timed_out,
-        cpu_micros: process::cpu_micros_below(own_pid()),
     };
     File::options().write(true).open(&draft)?.write_all(&serde_json::to_vec(&exit)?)?;
     Ok(std::fs::rename(draft, shim.exit_file())?)
