@@ -6,7 +6,7 @@ import socket
 import time
 
 from support.outside import in_namespace
-from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
+from support.system import assert_returns_to, footprint, frozen, processes_mentioning, sh, wait_for
 
 LOST = "CAPABILITY_ENFORCEMENT_LOST"
 POLICIES = {
@@ -85,11 +85,13 @@ def test_an_egressd_that_dies_or_hangs_is_replaced_and_one_that_stays_dead_is_a_
 
     # With its port taken, no other egressd can start.
     pid = agent.egressd_pid()
-    agent.process.send_signal(signal.SIGSTOP)
-    os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: "tcp" not in sh(f"nsenter --net={agent.state_dir}/network/gateway ss -Hltu"))
-    with in_namespace(agent.state_dir / "network/gateway", lambda: socket.create_server(("", 15080))):
-        agent.process.send_signal(signal.SIGCONT)
+    with frozen(agent.process.pid):
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: "tcp" not in sh(f"nsenter --net={agent.state_dir}/network/gateway ss -Hltu"))
+        squatter = in_namespace(
+            agent.state_dir / "network/gateway", lambda: socket.create_server(("", 15080))
+        )
+    with squatter:
         assert_that_only_those_with_rules_stop(agent, sandboxes, 10, "egressd cannot be started")
     agent.wait_for_reason("STRICT_EGRESS_ENFORCEMENT", "AVAILABLE", seconds=60)
 

@@ -14,14 +14,13 @@ from support.load import (
     Callers,
     descriptor_limit,
     family_memory,
-    frozen,
     holds_for,
     out_of_descriptors,
     received,
     sampling,
     watching,
 )
-from support.system import processes_mentioning, sh, wait_for
+from support.system import frozen, processes_mentioning, sh, wait_for
 
 STRICT = ["--allow-domain", "api.test"]
 # So that every one of the 256 slots can be filled.

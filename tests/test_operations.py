@@ -13,7 +13,7 @@ import pytest
 
 from support.agent import BINARY, runsc_wrapper
 from support.receiver import Receiver
-from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
+from support.system import assert_returns_to, footprint, frozen, processes_mentioning, sh, wait_for
 from vm import REPO
 
 GHOST = "0123456789ab"
@@ -130,9 +130,9 @@ def test_what_a_killed_probe_left_is_reclaimed(new_agent):
     before = agent.footprint()
     with subprocess.Popen([BINARY, "probe", "--config", agent.config]) as probe:
         wait_for(lambda: list(agent.state_dir.glob("probe-*/sandboxes/*/sandbox.pid")))
-        probe.send_signal(signal.SIGSTOP)
-        assert check(agent) == []
-        probe.kill()
+        with frozen(probe.pid):
+            assert check(agent) == []
+            probe.kill()
     assert [(one["kind"], one["repaired"]) for one in check(agent, "--repair")] == [("probe", True)]
     wait_for(lambda: agent.footprint() == before, 10, lambda: f"{agent.footprint()}\n{before}")
 

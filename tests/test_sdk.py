@@ -17,7 +17,7 @@ from support import images, registries
 from support.images import entry, layer, oci_image
 from support.outside import WEB
 from support.sdk import ENDPOINT, NEWEST, Sdk, agent_with_tls, dialect_of, path_of
-from support.system import HAS_CGROUP_V2, sh, wait_for
+from support.system import HAS_CGROUP_V2, frozen, sh, wait_for
 from support.tiers import slow
 from vm import REPO
 
@@ -333,8 +333,9 @@ def test_errors_become_the_sdks_own(sdk, node, tmp_path, busybox):
         ("INVALID_ARGUMENT", sandbox.stat, ["/a\0b"], {}),
     ]:
         assert code_of(call, *arguments, **options)[0] == code, (call, arguments)
-    with pytest.raises(errors.SandboxTimeoutError):
-        sandbox.stat("/", timeout_seconds=1e-6)
+    with frozen(node.process.pid), pytest.raises(errors.SandboxTimeoutError):
+        sandbox.stat("/", timeout_seconds=0.2)
+    assert sandbox.exists("/")
 
     for words, call, options in [
         ("no computer use", sandbox.computer_use_screenshot, {}),

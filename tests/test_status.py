@@ -12,7 +12,7 @@ import pytest
 
 from support.agent import BINARY, RUNSC, capabilities, holdfast
 from support.contract import assert_valid_status
-from support.system import HAS_CGROUP_V2, assert_returns_to, footprint, sh, wait_for
+from support.system import HAS_CGROUP_V2, assert_returns_to, footprint, frozen, sh, wait_for
 
 MEMORY = {"CGROUP_V2_MEMORY_CONTROLLER", "RUNSC_MEMORY_ENFORCEMENT_SELF_TEST", "RUNSC_MEMORY_HARD_LIMIT"}
 NESTED = "holdfast.example/nested-virtualization=true"
@@ -109,8 +109,8 @@ def test_no_agent_is_told_from_an_agent_that_does_not_answer(new_agent):
         return done.stderr
 
     assert "not running" in complaint() and "systemctl start holdfast" in complaint()
-    agent.start().process.send_signal(signal.SIGSTOP)
-    assert "not reachable" in complaint()
+    with frozen(agent.start().process.pid):
+        assert "not reachable" in complaint()
     agent.stop(signal.SIGKILL)
     assert "not running" in complaint() and "did not shut down cleanly" in complaint()
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -85,18 +84,6 @@ def holds_for(condition, seconds):
     while (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.2)
     return value
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    handle = os.pidfd_open(pid)
-    signal.pidfd_send_signal(handle, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGCONT)
-        os.close(handle)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -26,6 +27,25 @@ def wait_for(condition, seconds=30, describe=lambda: ""):
         assert now < deadline, f"still not so after {seconds} s\n{describe()}"
         # A condition that starts a program is asked less often, or the waiting lanes would take the cores.
         time.sleep(min(max(0.05, 5 * (now - asked)), 0.3))
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    """A signal is only a request, so the block begins once every thread has stopped."""
+
+    def has_stopped():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return all("\nState:\tT" in one.read_text() for one in Path(f"/proc/{pid}").glob("task/*/status"))
+
+    handle = os.pidfd_open(pid)
+    signal.pidfd_send_signal(handle, signal.SIGSTOP)
+    try:
+        wait_for(has_stopped)
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(handle, signal.SIGCONT)
+        os.close(handle)
 
 
 def processes_mentioning(path):
