@@ -18,4 +18,3 @@ mod log;
 mod metrics;
 mod status;
 mod systemd;
-mod tar_entry;

@@ -155,7 +155,7 @@ def test_the_flags_that_shape_a_container(agent, busybox, tmp_path):
         ("run --init false image", "--init=false"),
         ("kill -9 box", "--signal"),
         ("ps -f name=a|b", "repeat the filter"),
-        ("pause box", "kill --signal"),
+        ("save box", "snapshots export"),
         ("run --network host image", "--allow-domain"),
         ("run --mount type=bind,src=/a,dst=/b image", "PATH=host:DIR"),
         ("run --memory-swap 1g image", "--memory is the one limit"),

@@ -9,7 +9,10 @@ use std::{
 
 use protox::{
     file::File,
-    prost_reflect::{DescriptorPool, prost_types::FileDescriptorProto},
+    prost_reflect::{
+        DescriptorPool,
+        prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet},
+    },
 };
 
 const SOURCES: &str = "../../proto";
@@ -31,37 +34,72 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={SOURCES}");
     let mut compiler = protox::Compiler::new([SOURCES])?;
     compiler.include_imports(true).open_files(PROTOS)?;
-    let mut descriptors = compiler.file_descriptor_set();
+    let (mut descriptors, mut own) = (compiler.file_descriptor_set(), compiler.file_descriptor_set());
+    // This resolves the names of types, and fails on a number that is used twice.
+    let write = |name: &str, descriptors: &FileDescriptorSet| -> Result<_, Box<dyn Error>> {
+        let pool = DescriptorPool::from_file_descriptor_set(descriptors.clone())?;
+        fs::write(out.join(format!("descriptors-{name}.bin")), pool.encode_to_vec())?;
+        Ok(pool)
+    };
     for dialect in DIALECTS {
-        for file in &mut descriptors.file {
-            let name = Path::new(file.name()).file_name().ok_or("a proto file has no name")?;
-            let changes = Path::new(SOURCES).join("dialects").join(dialect).join(name);
+        for (file, own) in descriptors.file.iter_mut().zip(&mut own.file) {
+            let package = file.package().rsplit('.').nth(1).unwrap_or_default();
+            let changes =
+                Path::new(SOURCES).join("dialects").join(dialect).join(package).with_extension("proto");
             if changes.exists() {
-                apply(File::open(file.name(), &changes)?.file_descriptor_proto(), file);
+                let changes = File::open(file.name(), &changes)?;
+                apply(changes.file_descriptor_proto(), file, replace_fields);
+                apply(changes.file_descriptor_proto(), own, add_fields);
             }
         }
-        // This resolves the names of types, and fails on a number that is used twice.
-        let pool = DescriptorPool::from_file_descriptor_set(descriptors.clone())?;
-        fs::write(out.join(format!("descriptors-{dialect}.bin")), pool.encode_to_vec())?;
+        write(dialect, &descriptors)?;
     }
+    let file = write("own", &own)?.file_descriptor_protos().cloned().collect();
     tonic_prost_build::configure()
         .btree_map(".")
         .include_file("protos.rs")
-        .compile_fds(compiler.file_descriptor_set())?;
+        .compile_fds(FileDescriptorSet { file })?;
     Ok(())
 }
 
-fn apply(changes: &FileDescriptorProto, file: &mut FileDescriptorProto) {
-    file.enum_type.extend(changes.enum_type.clone());
+fn apply(
+    changes: &FileDescriptorProto,
+    file: &mut FileDescriptorProto,
+    change: fn(&mut DescriptorProto, &DescriptorProto),
+) {
+    file.dependency.extend(changes.dependency.clone());
+    for changed in &changes.enum_type {
+        match file.enum_type.iter_mut().find(|known| known.name == changed.name) {
+            Some(known) => known.value.extend(changed.value.clone()),
+            None => file.enum_type.push(changed.clone()),
+        }
+    }
     for changed in &changes.message_type {
-        let Some(message) = file.message_type.iter_mut().find(|message| message.name == changed.name) else {
-            file.message_type.push(changed.clone());
-            continue;
-        };
-        message.field.retain(|old| {
-            !changed.reserved_name.iter().any(|name| name == old.name())
-                && !changed.field.iter().any(|new| new.name == old.name)
-        });
-        message.field.extend(changed.field.clone());
+        match file.message_type.iter_mut().find(|known| known.name == changed.name) {
+            Some(known) => change(known, changed),
+            None => file.message_type.push(changed.clone()),
+        }
+    }
+    for service in &mut file.service {
+        let added = changes.service.iter().filter(|changed| changed.name == service.name);
+        service.method.extend(added.flat_map(|changed| changed.method.clone()).collect::<Vec<_>>());
+    }
+}
+
+fn replace_fields(message: &mut DescriptorProto, changed: &DescriptorProto) {
+    message.field.retain(|old| {
+        !changed.reserved_name.iter().any(|name| name == old.name())
+            && !changed.field.iter().any(|new| new.name == old.name)
+    });
+    message.field.extend(changed.field.clone());
+}
+
+fn add_fields(message: &mut DescriptorProto, changed: &DescriptorProto) {
+    for new in &changed.field {
+        if message.field.iter().all(|old| old.name != new.name) {
+            let number =
+                (new.number()..).find(|number| message.field.iter().all(|old| old.number() != *number));
+            message.field.push(FieldDescriptorProto { number, ..new.clone() });
+        }
     }
 }

@@ -3,14 +3,14 @@
 use std::time::SystemTime;
 
 use base::text::quoted;
-use model::sandbox::Phase;
+use model::{capability::Key, dialect::Dialect, sandbox::Phase, snapshot::Feature};
 use tonic::{Request, Response, Status};
 use wire::pb::{
     admin as pb,
     admin::{AdminNodeLifecycleStatus as Lifecycle, node_admin_server::NodeAdmin},
 };
 
-use super::{Api, Reply, errors::OrStatus};
+use super::{Api, Reply, dialects::Speaker, errors::OrStatus};
 
 #[tonic::async_trait]
 impl NodeAdmin for Api {
@@ -45,8 +45,19 @@ impl NodeAdmin for Api {
         if !self.is_this_node(wanted) {
             return Err(Status::not_found(format!("there is no node {}; this one is {own}", quoted(wanted))));
         }
-        let snapshot = Some(wire::capability::snapshot(&self.node.ledger.snapshot()));
-        Ok(Response::new(pb::GetNodeCapabilitySnapshotResponse { snapshot }))
+        let now = self.node.ledger.snapshot();
+        let mut snapshot = wire::capability::snapshot(&now);
+        // A peer that does not know this capability would reject the whole snapshot.
+        let known = self
+            .node
+            .config
+            .capability_for(Feature::Files)
+            .ok()
+            .filter(|_| Speaker::of(&request).speaks(Dialect::C));
+        snapshot.observations.extend(
+            known.and_then(|own| now.get(Key::Extension(own))).map(wire::capability::rootfs_snapshot),
+        );
+        Ok(Response::new(pb::GetNodeCapabilitySnapshotResponse { snapshot: Some(snapshot) }))
     }
 
     async fn get_allocation_capability_diagnostics(

@@ -177,7 +177,7 @@ fn import_progress(
     pb::GetImportProgressResponse { step: name, done_bytes, total_bytes }
 }
 
-fn cached_image(Cached { entry, names, sandboxes, environments }: Cached) -> pb::CachedImage {
+fn cached_image(Cached { entry, names, sandboxes, environments, snapshots }: Cached) -> pb::CachedImage {
     let last_used = entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     pb::CachedImage {
         size_bytes: entry.size(),
@@ -187,6 +187,7 @@ fn cached_image(Cached { entry, names, sandboxes, environments }: Cached) -> pb:
         names,
         sandboxes,
         environments,
+        snapshots,
     }
 }
 

@@ -35,7 +35,7 @@ use super::{
     errors::{IntoStatus, OrStatus},
     files,
 };
-use crate::tar_entry::TarEntry;
+use image::tar_entry::TarEntry;
 
 const BLOCK: u64 = 512;
 const NANOS: i64 = 1_000_000_000;

@@ -24,8 +24,8 @@ const MAX_REQUEST_BYTES: usize = 4 << 20;
 /// Before each message: whether it is compressed, and its length.
 const PREFIX_BYTES: usize = 5;
 /// Whose requests describe something to be made, so that no field may be passed over.
-const CREATES: [&str; 5] =
-    ["CreateEnvironment", "CreateRun", "CreateSandbox", "CheckAdmission", "CreateAllocation"];
+const CREATES: [&str; 6] =
+    ["CreateEnvironment", "CreateRun", "CreateSandbox", "CheckAdmission", "CreateAllocation", "ForkSandbox"];
 
 /// What one connection has shown of itself.
 #[derive(Default)]
@@ -57,6 +57,11 @@ impl Speaker {
 
     pub fn dialect_for(&self, made: Dialect) -> Dialect {
         self.candidates.choose(made, self.assumed)
+    }
+
+    /// Whether it has shown that it speaks this dialect and no other.
+    pub fn speaks(&self, dialect: Dialect) -> bool {
+        self.candidates.iter().eq([dialect])
     }
 
     pub fn is_known(&self) -> bool {
@@ -94,7 +99,7 @@ pub async fn translate(State(assumed): State<Dialect>, request: Request, next: N
 
 pub fn method(path: &str) -> Option<MethodDescriptor> {
     let (service, name) = path.strip_prefix('/')?.split_once('/')?;
-    let service = dialects::descriptors(Dialect::A).get_service_by_name(service)?;
+    let service = dialects::own_descriptors().get_service_by_name(service)?;
     service.methods().find(|method| method.name() == name)
 }
 

@@ -4,31 +4,44 @@ use std::{path::Path, sync::Arc};
 
 use base::{
     Lane, random,
-    text::{clip, printable, quoted},
+    text::{clip, printable, quoted, suggest},
 };
 use host::clock;
 use image::{DockerConfig, Hold};
 use model::{
+    config::{TEMPLATE_PREFIX, Template},
     dialect::Dialect,
     image::{Image, Reference},
     sandbox::Environment,
 };
+use node::image_cache::MAX_ENVIRONMENTS;
 use tonic::{Request, Status};
 use wire::pb::{environment as pb, environment::environment_control_server::EnvironmentControl};
 
 use super::{
     Api, CALLS, Reply, check_labels,
     dialects::{Speaker, reply},
-    errors::internal,
+    errors::{failed, internal},
     pages,
 };
-
-const MAX_ENVIRONMENTS: u32 = 4096;
 
 /// Each takes a thread, even while it only waits for another import of the same image.
 static IMPORTS: Lane = Lane::new(64);
 
 impl Api {
+    fn template(&self, name: &str) -> Result<&Template, Status> {
+        let templates = &self.node.config.templates;
+        templates.get(name).ok_or_else(|| {
+            let known: Vec<_> = templates.keys().map(String::as_str).collect();
+            let advice = if known.is_empty() {
+                "this node's configuration has no [templates.NAME]".into()
+            } else {
+                suggest(name, &known)
+            };
+            Status::not_found(format!("there is no template {}; {advice}", quoted(name)))
+        })
+    }
+
     /// If the client goes away the import is called off, unless it is to `outlive` the call. The
     /// SDK gives a call 30 s, and a large image must be there when it tries again.
     pub(super) async fn import(
@@ -43,6 +56,9 @@ impl Api {
                 "{about}: the node's own files can be named on its local socket only"
             )));
         }
+        let template =
+            text.trim().strip_prefix(TEMPLATE_PREFIX).map(|name| self.template(name)).transpose()?;
+        let text = template.map_or(text, |template| &template.image);
         let named = text.to_owned();
         let reference = CALLS
             .run(move || Reference::parse(&named, Path::exists))
@@ -57,9 +73,9 @@ impl Api {
         let importing = IMPORTS
             .run(move || node.images.import(&text, &reference, format, &progress, credentials.as_deref()));
         let imported = self.stopping.run_until_cancelled(importing).await;
-        imported.ok_or_else(|| Status::unavailable("the agent is shutting down"))?.map_err(|error| {
-            Status::failed_precondition(format!("{about}: {}", printable(&format!("{error:#}"))))
-        })
+        imported
+            .ok_or_else(|| Status::unavailable("the agent is shutting down"))?
+            .map_err(|error| failed(error.context(about)))
     }
 
     pub(super) async fn environment(&self, id: String) -> Result<Environment, Status> {
@@ -79,14 +95,22 @@ impl EnvironmentControl for Api {
         let has_deadline = request.metadata().contains_key("grpc-timeout");
         let pb::CreateEnvironmentRequest { spec, labels } = request.into_inner();
         let spec = spec.unwrap_or_default();
-        let source = spec.image.unwrap_or_default();
-        if [&spec.template_id, &spec.template_version, &source.registry_credential_id]
-            .iter()
-            .any(|id| !id.is_empty())
-        {
+        let mut source = spec.image.unwrap_or_default();
+        if !source.registry_credential_id.is_empty() {
             return Err(Status::unimplemented(
-                "this node has no templates or registry credentials by id; name an image, and log the node in to its registry",
+                "this node has no registry credentials by id; log the node in to the registry",
             ));
+        }
+        if !spec.template_version.is_empty() {
+            return Err(Status::not_found(
+                "this node's templates have no versions; leave template_version out",
+            ));
+        }
+        if !spec.template_id.is_empty() {
+            if !source.r#ref.is_empty() {
+                return Err(Status::invalid_argument("name a template or an image, and not both"));
+            }
+            source.r#ref = format!("{TEMPLATE_PREFIX}{}", spec.template_id);
         }
         check_labels(&spec.namespace, &labels)?;
         let store = self.node.store.clone();
@@ -101,6 +125,7 @@ impl EnvironmentControl for Api {
             id: format!("env-{}", random::id()),
             namespace: spec.namespace,
             labels,
+            template: source.r#ref.trim().strip_prefix(TEMPLATE_PREFIX).map(String::from),
             reference: source.r#ref,
             read_only: source.rootfs_readonly,
             image,

@@ -1,6 +1,7 @@
 //! The gRPC status of each of the agent's errors.
 
 use base::text::printable;
+use image::snapshots::SnapshotError;
 use model::{capability::admission::Refusal, sandbox::usage::RAISE_STORAGE};
 use nix::{errno::Errno, libc};
 use node::{CreateError, ExtendError, LookupError, session::SessionError};
@@ -25,6 +26,18 @@ pub fn internal(error: anyhow::Error) -> Status {
     Status::internal(printable(&format!("{error:#}")))
 }
 
+/// For what is refused or fails for a reason that the message names.
+pub fn failed(error: anyhow::Error) -> Status {
+    let code = match (error.downcast_ref(), error.downcast_ref()) {
+        (Some(SnapshotError::Unknown(_)), _) => Code::NotFound,
+        (Some(SnapshotError::NameTaken(_)), _) => Code::AlreadyExists,
+        (Some(SnapshotError::NoRoom(_)), _) => Code::ResourceExhausted,
+        (_, Some(Refusal::Warming)) => Code::Unavailable,
+        _ => Code::FailedPrecondition,
+    };
+    Status::new(code, printable(&format!("{error:#}")))
+}
+
 impl IntoStatus for dialects::Refusal {
     fn into_status(self) -> Status {
         match self {
@@ -41,9 +54,9 @@ impl IntoStatus for CreateError {
         let message = printable(&self.to_string());
         match self {
             CreateError::Invalid(_) => Status::invalid_argument(message),
-            CreateError::Refused(Refusal::Capability { .. }) | CreateError::Spent => {
-                Status::failed_precondition(message)
-            }
+            CreateError::Refused(Refusal::Capability { .. })
+            | CreateError::Spent
+            | CreateError::Snapshot(_) => Status::failed_precondition(message),
             CreateError::Conflict | CreateError::NameTaken { .. } => Status::already_exists(message),
             CreateError::Lapsed => Status::deadline_exceeded(message),
             CreateError::Refused(Refusal::Capacity { .. } | Refusal::QueueFull(_))
@@ -79,7 +92,7 @@ impl IntoStatus for LookupError {
 impl IntoStatus for SessionError {
     fn into_status(self) -> Status {
         let code = match &self {
-            SessionError::NotRunning(_) => Code::FailedPrecondition,
+            SessionError::NotRunning(_) | SessionError::Paused => Code::FailedPrecondition,
             SessionError::Busy => Code::ResourceExhausted,
             SessionError::Silent(_) => Code::DeadlineExceeded,
             SessionError::Broken => Code::Unavailable,

@@ -27,6 +27,21 @@ impl NodeSandbox for Api {
     type ProcessStream = Replies<pb::ProcessResponse>;
     type ReadOutputStream = Replies<pb::ReadOutputResponse>;
     type DownloadArchiveStream = Replies<pb::DownloadArchiveResponse>;
+    type DownloadSealedOutputStream = Replies<pb::DownloadSealedOutputResponse>;
+
+    async fn get_sealed_output_manifest(
+        &self,
+        request: Request<pb::GetSealedOutputManifestRequest>,
+    ) -> Reply<pb::GetSealedOutputManifestResponse> {
+        self.output_manifest(&request.get_ref().allocation_id).map(Response::new)
+    }
+
+    async fn download_sealed_output(
+        &self,
+        request: Request<pb::DownloadSealedOutputRequest>,
+    ) -> Reply<Self::DownloadSealedOutputStream> {
+        self.download_output(request.into_inner()).await.map(Response::new)
+    }
 
     async fn exec(&self, request: Request<pb::ExecRequest>) -> Reply<pb::ExecResponse> {
         let is_detached = request.metadata().contains_key(DETACHED);

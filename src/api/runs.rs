@@ -1,24 +1,17 @@
 //! `RunControl`.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use base::text::quoted;
 use futures_util::{StreamExt, stream};
-use image::{DockerConfig, Hold};
-use model::sandbox::{
-    self, EndReason, Handover, Record, Spec,
-    mounts::{Mount, Source},
-};
-use node::Order;
-use runtime::host_dirs::allowed_host_dir;
-use tonic::{Request, Status};
+use model::sandbox::{self, EndReason, Handover, Record};
+use tonic::Request;
 use wire::{
-    execution::{self, Labels},
-    pb::{common::ExecutionConfig, run as pb, run::run_control_server::RunControl},
+    execution,
+    pb::{run as pb, run::run_control_server::RunControl},
 };
 
 use super::{
-    Api, CALLS, Replies, Reply, check_labels,
+    Api, Replies, Reply, check_labels,
     deadline::Deadline,
     dialects::{Speaker, reply},
     errors::{OrStatus, internal},
@@ -26,44 +19,6 @@ use super::{
 };
 
 impl Api {
-    pub(super) async fn spec(
-        &self,
-        config: Option<ExecutionConfig>,
-        labels: &Labels,
-        read_only: bool,
-        secret_paths: Vec<String>,
-    ) -> Result<Spec, Status> {
-        let (config, node) = (config.unwrap_or_default(), &self.node.config);
-        // Ignoring them would run the workload without something that it asked for.
-        if !config.secret_env.is_empty() || !config.secret_files.is_empty() {
-            return Err(Status::unimplemented(
-                "this node stores no secrets, so it has none by id; `holdfast run --secret-env` passes one by value",
-            ));
-        }
-        if let Some(placement) =
-            config.placement.as_ref().filter(|placement| !placement.node_selector.is_empty())
-        {
-            let node = self.node.clone();
-            let own = CALLS.run(move || node.labels()).await;
-            if let Some((name, value)) =
-                placement.node_selector.iter().find(|(name, value)| own.get(*name) != Some(value))
-            {
-                let label = quoted(&format!("{name}={value}"));
-                return Err(Status::failed_precondition(format!(
-                    "this node does not have the label {label}"
-                )));
-            }
-        }
-        let request = execution::decode(config, labels, read_only).map_err(Status::invalid_argument)?;
-        if request.host_network && !node.sandbox.allow_host_network {
-            return Err(Status::permission_denied(
-                "host networking is off on this node; sandbox.allow_host_network turns it on",
-            ));
-        }
-        Spec::new(sandbox::Request { secret_paths, ..request }, &node.sandbox)
-            .map_err(Status::invalid_argument)
-    }
-
     pub(super) async fn start_run(
         &self,
         request: pb::CreateRunRequest,
@@ -78,44 +33,16 @@ impl Api {
         let mut environment = self.environment(environment_id).await?;
         let dialect = speaker.dialect_for(environment.dialect);
         environment.dialect = dialect;
-        let spec = self.spec(config, &labels, environment.read_only, secret_paths).await?;
-        let mut order = Order::for_user(spec, environment);
+        let (has_policy, has_secret_env) =
+            (config.as_ref().is_some_and(execution::has_policy), !handover.secret_env.is_empty());
+        let request = self.request(config, &labels, environment.read_only).await?;
+        let (mut order, _holds) = self
+            .order(environment, sandbox::Request { secret_paths, has_secret_env, ..request }, has_policy)
+            .await?;
         (order.namespace, order.labels, order.handover) = (namespace, labels, handover);
-        let _holds = self.fetch_mounts(&mut order, false, None).await?;
         let sandbox = deadline.run(self.node.create(place, order)).await?.or_status()?.keep();
         self.unclaimed.watch(sandbox.clone(), &speaker);
         Ok(reply(pb::CreateRunResponse { run: self.run(&sandbox.record()) }, [dialect]))
-    }
-
-    /// Finds what the order mounts. The rest is as for [`Self::import`].
-    pub(super) async fn fetch_mounts(
-        &self,
-        order: &mut Order,
-        outlive: bool,
-        credentials: Option<Arc<DockerConfig>>,
-    ) -> Result<Vec<Hold>, Status> {
-        self.warmed_up().await?;
-        let mut holds = Vec::new();
-        for wanted in &order.spec.request.mounts {
-            let source = match wanted.host_dir() {
-                Some(dir) => {
-                    let (dir, config) = (dir.to_owned(), self.node.config.clone());
-                    Source::Host(
-                        CALLS
-                            .run(move || allowed_host_dir(&dir, &config))
-                            .await
-                            .map_err(Status::permission_denied)?,
-                    )
-                }
-                None => {
-                    let (image, hold) = self.import(&wanted.image, outlive, credentials.clone()).await?;
-                    holds.push(hold);
-                    Source::Image(image)
-                }
-            };
-            order.mounts.push(Mount { target: wanted.target.clone(), source });
-        }
-        Ok(holds)
     }
 
     fn run(&self, record: &Record) -> Option<pb::Run> {

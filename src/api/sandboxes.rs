@@ -18,8 +18,9 @@ use wire::{
 
 use super::{
     Api, Replies, Reply,
+    deadline::Deadline,
     dialects::reply,
-    errors::{OrStatus, internal},
+    errors::{OrStatus, failed, internal},
 };
 
 /// One for each message within a description.
@@ -44,7 +45,21 @@ impl Api {
             }
         };
         let idle_time = sandbox.visits.idle_time().unwrap_or_default();
-        Ok(describe(&record, &Present { uptime: clock::uptime(), idle_time, usage }, &self.node.config))
+        Ok(describe(
+            &record,
+            &Present { uptime: clock::uptime(), idle_time, usage, is_paused: sandbox.is_paused() },
+            &self.node.config,
+        ))
+    }
+
+    async fn set_paused(
+        &self,
+        request: Request<pb::PauseSandboxRequest>,
+        paused: bool,
+    ) -> Reply<pb::PauseSandboxResponse> {
+        let sandbox = self.named_run(&request.get_ref().id)?;
+        sandbox.set_paused(&self.node.machine, paused).await.map_err(failed)?;
+        Ok(Response::new(pb::PauseSandboxResponse { id: sandbox.record().id.clone() }))
     }
 }
 
@@ -79,6 +94,25 @@ impl Sandboxes for Api {
         let sandbox = self.named_run(&id)?;
         sandbox.extend(Lifetime { timeout, idle_timeout }, &self.node.config.sandbox).await.or_status()?;
         Ok(reply(self.clone().description(sandbox, false).await?, MADE_IN))
+    }
+
+    async fn pause_sandbox(
+        &self,
+        request: Request<pb::PauseSandboxRequest>,
+    ) -> Reply<pb::PauseSandboxResponse> {
+        self.set_paused(request, true).await
+    }
+
+    async fn unpause_sandbox(
+        &self,
+        request: Request<pb::PauseSandboxRequest>,
+    ) -> Reply<pb::PauseSandboxResponse> {
+        self.set_paused(request, false).await
+    }
+
+    async fn fork_sandbox(&self, request: Request<pb::ForkSandboxRequest>) -> Reply<pb::ForkSandboxResponse> {
+        let ids = Deadline::of(&request).run(self.fork(request.into_inner())).await??;
+        Ok(Response::new(pb::ForkSandboxResponse { ids }))
     }
 
     async fn remove_sandbox(

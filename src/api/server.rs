@@ -20,7 +20,9 @@ use wire::{
     dialects::encoded_descriptors,
     pb::{
         admin::node_admin_server::NodeAdminServer,
-        agent::{agent_server::AgentServer, sandboxes_server::SandboxesServer},
+        agent::{
+            agent_server::AgentServer, sandboxes_server::SandboxesServer, snapshots_server::SnapshotsServer,
+        },
         environment::environment_control_server::EnvironmentControlServer,
         lifecycle::node_lifecycle_server::NodeLifecycleServer,
         run::run_control_server::RunControlServer,
@@ -31,12 +33,13 @@ use wire::{
 use super::{Api, Caller, Socket, dialects, files::MAX_MESSAGE_BYTES, tls::Listener};
 use crate::metrics;
 
-const EVERYWHERE: [&str; 5] = [
+const EVERYWHERE: [&str; 6] = [
     EnvironmentControlServer::<Api>::NAME,
     RunControlServer::<Api>::NAME,
     NodeSandboxServer::<Api>::NAME,
     NodeAdminServer::<Api>::NAME,
     SandboxesServer::<Api>::NAME,
+    SnapshotsServer::<Api>::NAME,
 ];
 
 const LOCAL_ONLY: [&str; 2] = [AgentServer::<Api>::NAME, NodeLifecycleServer::<Api>::NAME];
@@ -105,6 +108,7 @@ impl Api {
             .add_service(node_sandbox(self.clone()))
             .add_service(NodeAdminServer::new(self.clone()))
             .add_service(SandboxesServer::new(self.clone()))
+            .add_service(SnapshotsServer::new(self.clone()))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
@@ -164,7 +168,6 @@ async fn explain_unimplemented(request: Request, next: Next) -> Response {
     let message = match uri.path() {
         path if path.contains("Tunnel") => "holdfast has no tunnels".into(),
         path if path.contains("/ComputerUse") => "holdfast has no computer use".into(),
-        path if path.contains("SealedOutput") => "holdfast does not serve declared_outputs".into(),
         path if path.contains(".SecretControl/") => "holdfast stores no secrets".into(),
         path => format!(
             "{} is not served here: holdfast is one node, and not a whole control plane",

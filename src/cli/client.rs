@@ -9,7 +9,9 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 use wire::pb::{
-    agent::{agent_client::AgentClient, sandboxes_client::SandboxesClient},
+    agent::{
+        agent_client::AgentClient, sandboxes_client::SandboxesClient, snapshots_client::SnapshotsClient,
+    },
     environment::environment_control_client::EnvironmentControlClient,
     run::run_control_client::RunControlClient,
     sandbox::node_sandbox_client::NodeSandboxClient,
@@ -84,6 +86,10 @@ impl Client {
 
     pub fn own_sandboxes(&self) -> SandboxesClient<Channel> {
         SandboxesClient::new(self.0.clone())
+    }
+
+    pub fn snapshots(&self) -> SnapshotsClient<Channel> {
+        SnapshotsClient::new(self.0.clone())
     }
 
     pub fn environments(&self) -> EnvironmentControlClient<Channel> {

@@ -1,4 +1,4 @@
-//! The commands that do one thing to each of some sandboxes: `stop`, `kill`, `wait`, `rm` and `extend`.
+//! The commands that do one thing to each of some sandboxes: `stop`, `kill`, `wait`, `rm`, `extend`, `pause` and `unpause`.
 
 use std::time::Duration;
 
@@ -7,7 +7,10 @@ use base::signal;
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use model::sandbox::lifetime;
 use wire::pb::{
-    agent::{ExtendSandboxRequest, RemoveSandboxRequest, SignalSandboxRequest, StopSandboxRequest},
+    agent::{
+        ExtendSandboxRequest, PauseSandboxRequest, RemoveSandboxRequest, SignalSandboxRequest,
+        StopSandboxRequest,
+    },
     run::RunStatus,
 };
 
@@ -72,7 +75,7 @@ pub fn seconds(text: &str) -> Result<u32, String> {
 }
 
 /// Does them side by side, prints what each gives in their order, and returns the exit code.
-async fn each(ids: Vec<String>, act: impl AsyncFn(String) -> Result<String>) -> Result<u8> {
+pub async fn each(ids: Vec<String>, act: impl AsyncFn(String) -> Result<String>) -> Result<u8> {
     let (mut outcomes, mut code) = (ids.into_iter().map(|id| act(id)).collect::<FuturesOrdered<_>>(), 0);
     while let Some(outcome) = outcomes.next().await {
         match outcome {
@@ -109,6 +112,20 @@ pub async fn kill(Kill { signal, which }: Kill) -> Result<u8> {
             .map(|_| id)
     };
     each(which.ids, send).await
+}
+
+pub async fn set_paused(Ids { ids }: Ids, paused: bool) -> Result<u8> {
+    let client = Client::connect().await?;
+    let set = async |id| {
+        let (mut sandboxes, request) = (client.own_sandboxes(), PauseSandboxRequest { id });
+        let done = if paused {
+            answer(sandboxes.pause_sandbox(request)).await
+        } else {
+            answer(sandboxes.unpause_sandbox(request)).await
+        };
+        Ok(done?.id)
+    };
+    each(ids, set).await
 }
 
 pub async fn wait(Ids { ids }: Ids) -> Result<u8> {

@@ -84,7 +84,7 @@ const FLAGS: [(&str, &str, &str); 24] = [
 ];
 
 /// Docker's commands, and what to do in their place.
-const COMMANDS: [(&str, &str); 15] = [
+const COMMANDS: [(&str, &str); 16] = [
     ("create start restart", "a sandbox runs once; make one with `holdfast run --detach`"),
     ("attach", "follow its output with `holdfast logs --follow`, or open a shell with `holdfast exec -it`"),
     (
@@ -97,9 +97,13 @@ const COMMANDS: [(&str, &str); 15] = [
     ("top", "use `holdfast exec ID ps`, or `holdfast stats`"),
     ("info version", "use `holdfast status`"),
     ("system prune", "see `holdfast status`, `holdfast rm` and `holdfast images prune`"),
-    ("commit export diff save", "`holdfast cp ID:/ -` writes a sandbox's files as a tar stream"),
+    ("export diff", "`holdfast cp ID:/ -` writes a sandbox's files as a tar stream"),
+    (
+        "save snapshot",
+        "`holdfast commit` makes a snapshot, and `holdfast snapshots export` writes it as an image",
+    ),
+    ("restore", "`holdfast fork snapshot:NAME` goes on from a checkpoint"),
     ("update rename", "a running sandbox can change only its time limits, with `holdfast extend`"),
-    ("pause unpause", "send the workload STOP or CONT with `holdfast kill --signal`"),
     ("events", "the agent logs each start and end; `holdfast wait` waits for one"),
     ("network volume compose", "each sandbox has a network and files of its own; see `holdfast run --help`"),
     (

@@ -70,18 +70,27 @@ pub struct Row {
     last_used_at: String,
     sandboxes: Vec<String>,
     environments: Vec<String>,
+    snapshots: Vec<String>,
     #[serde(skip)]
     idle_seconds: u64,
 }
 
 fn rows(images: Vec<CachedImage>) -> Vec<Row> {
-    let row =
-        |CachedImage { id, names, format, size_bytes, last_used_unix_seconds, sandboxes, environments }| {
-            let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
-            let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
-            let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
-            Row { id, names, format, size_bytes, last_used_at, sandboxes, environments, idle_seconds }
-        };
+    let row = |CachedImage {
+                   id,
+                   names,
+                   format,
+                   size_bytes,
+                   last_used_unix_seconds,
+                   sandboxes,
+                   environments,
+                   snapshots,
+               }| {
+        let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
+        let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
+        let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
+        Row { id, names, format, size_bytes, last_used_at, sandboxes, environments, snapshots, idle_seconds }
+    };
     images.into_iter().map(row).collect()
 }
 
@@ -149,7 +158,7 @@ fn announce(removed: &[RemovedImage]) -> Result<()> {
 fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> String {
     let heading = ["ID", "SIZE", "LAST USED", "NAME"].map(String::from);
     let lines = rows.iter().flat_map(|row| {
-        let used = match (row.sandboxes.len(), row.environments.len()) {
+        let used = match (row.sandboxes.len(), row.environments.len() + row.snapshots.len()) {
             (0, 0) => format!("{} ago", terminal::age(row.idle_seconds)),
             (0, _) => "held".into(),
             (count, _) => format!("{count} running"),

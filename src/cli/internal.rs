@@ -8,12 +8,14 @@ use cluster::kubernetes;
 use host::cgroup;
 use model::config::Config;
 use node::probe;
-use runtime::shim;
+use runtime::{pause, shim};
 
 #[derive(Subcommand)]
 pub enum Role {
     #[command(hide = true)]
     Shim { dir: PathBuf },
+    #[command(hide = true, name = pause::ROLE)]
+    HoldStill { dir: PathBuf },
     /// The socket is inherited; its path is here to tell this egressd from another agent's.
     #[command(hide = true)]
     Egressd { socket: PathBuf, uid: Option<u32> },
@@ -36,6 +38,7 @@ impl Role {
         nix::sys::prctl::set_name(c"holdfast").ok();
         match self {
             Self::Shim { dir } => shim::run(dir),
+            Self::HoldStill { dir } => pause::run(dir),
             Self::Egressd { uid, .. } => egressd::run(uid),
             Self::KvmProbe { device } => super::terminal::print(&probe::kvm::verdict(&device)?),
             Self::WriteManPages { dir } => super::manual::write_pages(commands(), &dir),

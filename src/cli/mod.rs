@@ -9,6 +9,7 @@ mod drain;
 mod egress;
 mod exec;
 mod executor;
+mod fork;
 mod hints;
 mod images;
 mod input;
@@ -24,11 +25,13 @@ mod ps;
 mod run;
 mod sandbox;
 mod serve;
+mod snapshots;
 mod stats;
 mod status;
 mod support_bundle;
 mod teardown;
 mod terminal;
+mod terms;
 
 use std::{io::ErrorKind, process::ExitCode};
 
@@ -75,6 +78,18 @@ enum Command {
     Rm(control::Remove),
     /// Change the timeout or the idle timeout of running sandboxes
     Extend(control::Extend),
+    /// Hold sandboxes still, with all that is in their memory
+    Pause(control::Ids),
+    /// Let paused sandboxes go on
+    Unpause(control::Ids),
+    /// Save a sandbox's files as a snapshot, which `run snapshot:NAME` starts from
+    Commit(snapshots::Commit),
+    /// Save a sandbox's files and memory as a snapshot, which `fork snapshot:NAME` goes on from
+    Checkpoint(snapshots::Checkpoint),
+    /// Start copies that go on from where a sandbox or a checkpoint is, and print their ids
+    Fork(Box<fork::Arguments>),
+    /// List the snapshots, or remove, export or push some
+    Snapshots(snapshots::Arguments),
     /// Print all that is known of sandboxes, as JSON
     Inspect(inspect::Arguments),
     /// Show the CPU, memory, storage and network that sandboxes use
@@ -153,6 +168,12 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Wait(arguments) => as_client(control::wait(arguments)),
         Command::Rm(arguments) => as_client(control::remove(arguments)),
         Command::Extend(arguments) => as_client(control::extend(arguments)),
+        Command::Pause(ids) => as_client(control::set_paused(ids, true)),
+        Command::Unpause(ids) => as_client(control::set_paused(ids, false)),
+        Command::Commit(arguments) => as_client(snapshots::create(arguments.into())),
+        Command::Checkpoint(arguments) => as_client(snapshots::create(arguments.into())),
+        Command::Fork(arguments) => as_client(fork::run(*arguments)),
+        Command::Snapshots(arguments) => as_client(snapshots::run(arguments)),
         Command::Inspect(arguments) => as_client(inspect::run(arguments)),
         Command::Stats(arguments) => as_client(stats::run(arguments)),
         Command::Pull(arguments) => as_client(images::pull(arguments)),

@@ -52,11 +52,11 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 async fn probe(config: Config, mut interrupts: Interrupts) -> Result<Result<Status, u8>> {
     let node = blocking(move || Node::start(config)).await?;
     let status = tokio::select! {
-            _ = node.ready() => {
-    let node = node.clone();
-    blocking(move || Status::gather(&node, None, None)).await.map(Ok)
-    }
-            signal = interrupts.next() => Ok(Err(signal)),
-        };
+        () = node.fully_tested() => {
+            let node = node.clone();
+            blocking(move || Status::gather(&node, None, None)).await.map(Ok)
+        }
+        signal = interrupts.next() => Ok(Err(signal)),
+    };
     node.stop().await.and(status)
 }

@@ -27,6 +27,8 @@ pub struct Row {
     pub allocation_id: String,
     pub name: Option<String>,
     pub state: &'static str,
+    /// Its state is ACTIVE all the same.
+    pub paused: bool,
     pub exit_code: Option<i32>,
     pub diagnostic: Option<&'static str>,
     pub reason: Option<String>,
@@ -63,7 +65,7 @@ impl From<CapabilityCondition> for Condition {
 }
 
 impl From<SandboxDescription> for Row {
-    fn from(SandboxDescription { run, name, end_reason, .. }: SandboxDescription) -> Self {
+    fn from(SandboxDescription { run, name, end_reason, is_paused, .. }: SandboxDescription) -> Self {
         let mut run = run.unwrap_or_default();
         let created = run.created_at.unwrap_or_default();
         let (state, diagnostic) = match run.status() {
@@ -82,6 +84,7 @@ impl From<SandboxDescription> for Row {
             allocation_id: run.allocation_id,
             name,
             state,
+            paused: is_paused,
             exit_code: run.exit_code,
             diagnostic,
             reason: end_reason,
@@ -110,7 +113,8 @@ impl Row {
 
     /// The diagnostic, or the reason where the diagnostic would mislead.
     pub fn verdict(&self) -> Option<&str> {
-        const FINER: [&str; 4] = ["TIMEOUT", "IDLE_TIMEOUT", "STORAGE_FULL", "CLOSED_BY_CLIENT"];
+        const FINER: [&str; 5] =
+            ["CHECKPOINTED", "TIMEOUT", "IDLE_TIMEOUT", "STORAGE_FULL", "CLOSED_BY_CLIENT"];
         self.reason.as_deref().filter(|reason| FINER.contains(reason)).or(self.diagnostic)
     }
 }

@@ -30,7 +30,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     // All that can be wrong with the input is found before anything is changed.
     let config = node::named(Config::load(arguments.config.as_deref())?);
     let link = Link::new(&config)?;
-    warm_pool::spec(&config)?;
+    warm_pool::pools(&config)?;
     node::require_root()?;
     let clients = tls::Listener::for_clients(&config)?;
     let cluster = tls::Listener::for_the_cluster(&config, link.as_deref())?;
@@ -88,16 +88,17 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 async fn once_ready(node: Arc<Node>) {
     let took = node.ready().await;
     let snapshot = node.ledger.snapshot();
-    let failed = snapshot.observations.iter().filter(|one| !one.is_available() && one.cause.is_none());
+    let tested: Vec<_> = snapshot.observations.iter().filter(|one| !one.is_late).collect();
+    let failed = tested.iter().filter(|one| !one.is_available() && one.cause.is_none());
     for observation in failed.filter(|one| one.reason != model::capability::Reason::Disabled) {
         let (capability, reason) = (observation.key.to_string(), <&str>::from(observation.reason));
         tracing::warn!(capability, reason, "{capability} is {reason}: {}", observation.explanation());
     }
-    let available = snapshot.observations.iter().filter(|one| one.is_available()).count();
+    let available = tested.iter().filter(|one| one.is_available()).count();
     tracing::info!(
         "ready after {:.2} s, with {available} of {} capabilities available",
         took.as_secs_f64(),
-        snapshot.observations.len()
+        tested.len()
     );
     upkeep::start(&node);
     tokio::spawn(warm_pool::keep(node.clone()));

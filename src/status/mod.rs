@@ -19,7 +19,7 @@ use model::{
     profile::Fit,
     sandbox::{Phase, Record},
 };
-use node::{Node, probe::MAX_TRANSITIONS};
+use node::{Node, warm_pool::Pool, probe::MAX_TRANSITIONS};
 use serde::{Deserialize, Serialize};
 use warnings::warnings;
 
@@ -42,7 +42,7 @@ pub struct Status {
     pub sandboxes: Sandboxes,
     /// The images that are being imported now.
     pub imports: Vec<Import>,
-    /// Absent while `warm_pool.size` is 0.
+    /// All pools together. Absent while there is none.
     pub warm_pool: Option<WarmPool>,
     /// Absent on a stand-alone node.
     pub control_plane: Option<ControlPlane>,
@@ -132,6 +132,18 @@ pub struct WarmPool {
     /// Sandboxes that started cold in that time, by reason.
     pub misses: BTreeMap<String, u64>,
     /// Why it is not being filled.
+    pub problem: Option<String>,
+    /// Those of its pools that templates have.
+    pub templates: Vec<TemplatePool>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TemplatePool {
+    pub name: String,
+    pub deny_all: bool,
+    pub size: usize,
+    pub ready: usize,
     pub problem: Option<String>,
 }
 
@@ -225,6 +237,27 @@ fn transitions(node: &Node, records: &[Arc<Record>]) -> Vec<Transition> {
     all
 }
 
+fn warm_pool(node: &Node) -> WarmPool {
+    let (pools, registry) = (&node.pools, &node.sandboxes);
+    let of_template = |pool: &Pool| {
+        Some(TemplatePool {
+            name: pool.template.clone()?,
+            deny_all: !pool.has_network(),
+            size: pool.size,
+            ready: registry.ready_in_pool(&pool.id),
+            problem: pool.filling.cause(),
+        })
+    };
+    WarmPool {
+        size: pools.iter().map(|pool| pool.size).sum(),
+        ready: pools.iter().map(|pool| registry.ready_in_pool(&pool.id)).sum(),
+        claims: registry.counters.warm_starts.get(),
+        misses: registry.counters.misses(),
+        problem: pools.iter().find_map(|pool| pool.filling.cause()),
+        templates: pools.iter().filter_map(of_template).collect(),
+    }
+}
+
 impl Status {
     pub fn gather(node: &Node, link: Option<&Link>, publisher: Option<&Publisher>) -> Result<Self> {
         if let Err(fault) = host::shortage::check() {
@@ -265,13 +298,7 @@ impl Status {
             },
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
             imports: machine.images.under_way().into_iter().map(import).collect(),
-            warm_pool: Some(node.config.warm_pool.size).filter(|size| *size > 0).map(|size| WarmPool {
-                size,
-                ready: node.sandboxes.ready_in_pool(),
-                claims: node.sandboxes.counters.warm_starts.get(),
-                misses: node.sandboxes.counters.misses(),
-                problem: node.filling_pool.cause(),
-            }),
+            warm_pool: (!node.pools.is_empty()).then(|| warm_pool(node)),
             control_plane: link.map(|link| control_plane(node, link, &records)),
             warnings: [
                 warnings(node, &budget, &room),

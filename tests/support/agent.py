@@ -49,7 +49,9 @@ class Agent:
         port = {} if "metrics.listen" in config else {"HOLDFAST_METRICS_LISTEN": str(self.port)}
         self.env = {"HOLDFAST_SOCKET": str(self.socket)} | port
         self.in_gateway = f"nsenter --net={self.state_dir}/network/gateway"
-        self.variables = {name: str(value) for name, value in variables.items()}
+        # Their self-tests come after the node is ready, and so would run beside the tests of other things.
+        quiet = {} if "snapshots." in config else {"HOLDFAST_SNAPSHOTS_ENABLED": "false"}
+        self.variables = quiet | {name: str(value) for name, value in variables.items()}
         self.process = None
 
     def start(self):
@@ -140,6 +142,20 @@ class Agent:
 
     def images(self):
         return json.loads(self.cli("images", "--json").stdout)
+
+    def snapshots(self, *flags):
+        return json.loads(self.ok("snapshots", "--json", *flags))
+
+    def ok(self, *arguments, **options):
+        """The output of a command that must succeed."""
+        done = self.cli(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def refusal(self, *arguments):
+        done = self.cli(*arguments)
+        assert done.returncode != 0, done.stdout
+        return done.stderr
 
     def get(self, path):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)

@@ -54,6 +54,13 @@ pub fn replace_durably(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// So that a power cut will not take the names in it.
+pub fn sync_dir(dir: &Path) -> Result<()> {
+    fs::File::open(dir)
+        .and_then(|dir| dir.sync_all())
+        .with_context(|| format!("cannot sync {}", dir.display()))
+}
+
 /// Removes a file or a tree, if it is there. Links are removed and never followed.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = path

@@ -43,7 +43,7 @@ fn start(mut workload: Workload, defaults: &Defaults) -> Result<Child> {
 pub fn detach(workload: Workload, defaults: &Defaults, main: &mut File) -> Result<()> {
     let child = start(Workload { has_input: false, ..workload }, defaults)?;
     Message::Started.write(main).and_then(|()| Message::Exited { code: 0 }.write(main))?;
-    Outputs::new(child.outputs).discard()?;
+    Outputs::new(child.outputs).leave()?;
     std::process::exit(0)
 }
 
@@ -105,7 +105,7 @@ pub fn run(
     drop(KILLING.lock());
     Message::Exited { code: code.recv().unwrap_or(1) }.write(main)?;
     if !has_terminal {
-        outputs.discard()?;
+        outputs.leave()?;
     }
     std::process::exit(0)
 }

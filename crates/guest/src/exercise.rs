@@ -6,12 +6,18 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream, UdpSocket},
+    sync::atomic::{AtomicU8, Ordering},
     time::{Duration, Instant},
 };
+
+use super::sys;
 
 /// The first argument, which makes the helper do this and not act as init.
 pub const ARGUMENT: &str = "exercise";
 const PATIENCE: Duration = Duration::from_secs(3);
+const SIGSTOP: i32 = 19;
+
+static COUNTER: AtomicU8 = AtomicU8::new(0);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
@@ -23,6 +29,14 @@ pub enum Step {
     Create(String, usize),
     /// Appends 1, 2 and 3 to a new file through two names in turn, and replies with what the first then holds.
     Link(String),
+    Write(String, Vec<u8>),
+    /// Replies with the start of a file.
+    Read(String),
+    Remove(String),
+    /// Adds one to a counter in memory, and replies with that.
+    Count,
+    /// Waits for SIGCONT.
+    Stop,
     /// Sends these bytes, and takes the first that come back.
     Tcp(SocketAddr, Vec<u8>),
     Udp(SocketAddr, Vec<u8>),
@@ -34,6 +48,7 @@ pub enum Outcome {
     /// ENOSPC, after this many bytes or files.
     Full(usize),
     Reply(Vec<u8>),
+    Absent,
     /// Rejected, or closed without a reply.
     Refused,
     TimedOut,
@@ -60,6 +75,11 @@ impl Step {
             ["fill", path, bytes] => Self::Fill(path.into(), bytes.parse().ok()?),
             ["create", path, count] => Self::Create(path.into(), count.parse().ok()?),
             ["link", path] => Self::Link(path.into()),
+            ["write", path, bytes] => Self::Write(path.into(), unhex(bytes)?),
+            ["read", path] => Self::Read(path.into()),
+            ["remove", path] => Self::Remove(path.into()),
+            ["count"] => Self::Count,
+            ["stop"] => Self::Stop,
             ["tcp", to, bytes] => Self::Tcp(to.parse().ok()?, unhex(bytes)?),
             ["udp", to, bytes] => Self::Udp(to.parse().ok()?, unhex(bytes)?),
             _ => return None,
@@ -81,6 +101,14 @@ impl Step {
                 })
                 .map(|()| None),
             Self::Link(path) => write_through_links(path, &mut reply).map(Some),
+            Self::Write(path, bytes) => fs::write(path, bytes).map(|()| None),
+            Self::Read(path) => File::open(path).and_then(|mut file| file.read(&mut reply)).map(Some),
+            Self::Remove(path) => fs::remove_file(path).map(|()| None),
+            Self::Count => return Outcome::Reply(vec![COUNTER.fetch_add(1, Ordering::SeqCst) + 1]),
+            Self::Stop => {
+                sys::send_signal(std::process::id().cast_signed(), SIGSTOP);
+                Ok(None)
+            }
             Self::Tcp(to, bytes) => TcpStream::connect_timeout(to, PATIENCE).and_then(|mut stream| {
                 stream.set_read_timeout(Some(PATIENCE))?;
                 stream.write_all(bytes)?;
@@ -94,6 +122,7 @@ impl Step {
             Ok(Some(length)) => Outcome::Reply(reply[..length].to_vec()),
             Err(error) => match error.kind() {
                 ErrorKind::StorageFull => Outcome::Full(progress),
+                ErrorKind::NotFound => Outcome::Absent,
                 ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Outcome::Refused,
                 ErrorKind::TimedOut | ErrorKind::WouldBlock => Outcome::TimedOut,
                 _ => Outcome::Error(error.to_string()),
@@ -150,6 +179,11 @@ impl fmt::Display for Step {
             Self::Fill(path, bytes) => write!(f, "fill {path} {bytes}"),
             Self::Create(path, count) => write!(f, "create {path} {count}"),
             Self::Link(path) => write!(f, "link {path}"),
+            Self::Write(path, bytes) => write!(f, "write {path} {}", hex(bytes)),
+            Self::Read(path) => write!(f, "read {path}"),
+            Self::Remove(path) => write!(f, "remove {path}"),
+            Self::Count => f.write_str("count"),
+            Self::Stop => f.write_str("stop"),
             Self::Tcp(to, bytes) => write!(f, "tcp {to} {}", hex(bytes)),
             Self::Udp(to, bytes) => write!(f, "udp {to} {}", hex(bytes)),
         }
@@ -162,6 +196,7 @@ impl Outcome {
             ("done", "") => Some(Self::Done),
             ("full", count) => count.parse().ok().map(Self::Full),
             ("reply", bytes) => unhex(bytes).map(Self::Reply),
+            ("absent", "") => Some(Self::Absent),
             ("refused", "") => Some(Self::Refused),
             ("timeout", "") => Some(Self::TimedOut),
             ("error", cause) => Some(Self::Error(cause.into())),
@@ -177,6 +212,7 @@ impl fmt::Display for Outcome {
             Self::Done => f.write_str("done"),
             Self::Full(count) => write!(f, "full {count}"),
             Self::Reply(bytes) => write!(f, "reply {}", hex(bytes)),
+            Self::Absent => f.write_str("absent"),
             Self::Refused => f.write_str("refused"),
             Self::TimedOut => f.write_str("timeout"),
             Self::Error(cause) => write!(f, "error {cause}"),

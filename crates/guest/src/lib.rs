@@ -31,13 +31,14 @@ mod workload;
 use std::process::exit;
 
 pub use init::NO_INIT;
-pub use paths::{PATH, RESERVED, SECRETS, TMP_PLACEHOLDER};
+pub use paths::{DIR, PATH, RESERVED, SECRETS, TMP_PLACEHOLDER};
 
 pub fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let ended = match arguments.split_first().map(|(first, rest)| (first.as_str(), rest)) {
         Some((exercise::ARGUMENT, steps)) => return exercise::perform(steps, |line| println!("{line}")),
         Some((session::ARGUMENT, rest)) => session::run(rest).map(|()| 0),
+        Some((streams::DISCARD, [])) => streams::discard_standard_streams().map(|()| 0),
         Some((kept::ARGUMENT, [cwd])) => kept::run(cwd).map(|()| 0),
         Some((workload::ATTACH, [is_terminal])) => {
             workload::attach_to_pid_one(is_terminal == "true").map(|()| 0)

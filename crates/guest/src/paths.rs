@@ -1,5 +1,7 @@
 //! The helper's own places in a sandbox.
 
+/// The helper's own directory, from the top of the root.
+pub const DIR: &str = ".holdfast";
 /// Where the helper is in every sandbox.
 pub const PATH: &str = "/.holdfast/init";
 /// Keeps /tmp from being empty at boot, when gVisor would cover it with an unlimited tmpfs.

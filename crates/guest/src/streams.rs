@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write},
     os::fd::{AsFd, BorrowedFd},
+    process::{Command, Stdio},
     thread::{Builder, JoinHandle},
     time::{Duration, Instant},
 };
@@ -19,6 +20,8 @@ const LINGER: Duration = Duration::from_secs(2);
 const BRIEF_LINGER: Duration = Duration::from_millis(100);
 /// Delivered after the end however slowly it is taken. A few pipes in a row hold no more.
 const LATE_BYTES: usize = 4 << 20;
+/// The first argument of a process that reads its standard input and output to their ends.
+pub const DISCARD: &str = "discard";
 /// Ctrl-D.
 const END_OF_FILE: u8 = 4;
 
@@ -102,6 +105,21 @@ impl Outputs {
         Ok(passed)
     }
 
+    /// Has another process discard the rest. This one holds its session's sockets, which gVisor cannot checkpoint.
+    pub fn leave(self) -> io::Result<()> {
+        let stream = |at: usize| {
+            self.0.get(at).map_or(Ok(Stdio::null()), |(_, file)| file.try_clone().map(Stdio::from))
+        };
+        let is_left = self.0.is_empty()
+            || Command::new("/proc/self/exe")
+                .arg(DISCARD)
+                .stdin(stream(0)?)
+                .stdout(stream(1)?)
+                .spawn()
+                .is_ok();
+        if is_left { Ok(()) } else { self.discard() }
+    }
+
     /// Reads until the pipes close, so that a process in the background gets no SIGPIPE.
     pub fn discard(mut self) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
@@ -111,6 +129,11 @@ impl Outputs {
         }
         Ok(())
     }
+}
+
+/// The process for [`DISCARD`].
+pub fn discard_standard_streams() -> io::Result<()> {
+    Outputs::new(vec![duplicate(&io::stdin())?, duplicate(&io::stdout())?]).discard()
 }
 
 /// `None` at the end.

@@ -47,3 +47,10 @@ pub fn resolvers() -> Vec<SocketAddr> {
     let servers: Vec<SocketAddr> = text.lines().filter_map(server).take(3).collect();
     if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, 53).into()] } else { servers }
 }
+
+/// As the kernel names them, on x86 and on Arm.
+pub fn cpu_features() -> Result<std::collections::BTreeSet<String>> {
+    let cpus = procfs::CpuInfo::current()?;
+    let listed = ["flags", "Features"].into_iter().find_map(|field| cpus.get_field(0, field));
+    Ok(listed.unwrap_or_default().split_whitespace().map(String::from).collect())
+}

@@ -1,6 +1,7 @@
 //! Working in a tree that someone else made, without being led out of it.
 
 use std::{
+    ffi::{OsStr, OsString},
     fs, io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -13,6 +14,9 @@ use rustix::{
     io::Errno,
 };
 
+/// Of one directory, which are all held in memory.
+const MAX_NAMES: usize = 1 << 20;
+
 /// A tree with untrusted content. Paths in it resolve as if it were the root, links included.
 pub struct Jail(fs::File);
 
@@ -22,6 +26,10 @@ pub struct JailedDir(fs::File);
 impl Jail {
     pub fn open(root: &Path) -> Result<Self> {
         Ok(Self(fs::File::open(root).with_context(|| format!("cannot open {}", root.display()))?))
+    }
+
+    pub fn top(&self) -> Result<JailedDir> {
+        self.dir("".as_ref())
     }
 
     pub fn dir(&self, path: &Path) -> Result<JailedDir> {
@@ -47,7 +55,7 @@ impl Jail {
             Err(error) if missing(&error) && links_left > 0 => {}
             found => return found,
         }
-        let (mut walked, mut dir) = (PathBuf::new(), self.dir("".as_ref())?);
+        let (mut walked, mut dir) = (PathBuf::new(), self.top()?);
         for name in path {
             let (next, at) = (walked.join(name), dir.join(name));
             if self.dir(&next).is_err_and(|error| missing(&error)) {
@@ -72,5 +80,43 @@ impl JailedDir {
 
     pub fn file(&self) -> &fs::File {
         &self.0
+    }
+
+    /// Sorted.
+    pub fn names(&self) -> io::Result<Vec<OsString>> {
+        let entries = fs::read_dir(path_of(&self.0))?.take(MAX_NAMES + 1);
+        let mut names = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        if names.len() > MAX_NAMES {
+            return Err(io::Error::other(format!("it has over {MAX_NAMES} entries")));
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// `None` if there is no such entry. A link is not followed.
+    pub fn find(&self, name: &OsStr) -> io::Result<Option<fs::Metadata>> {
+        match self.join(name).symlink_metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// `None` unless the entry is a directory itself.
+    pub fn child(&self, name: &OsStr) -> io::Result<Option<Self>> {
+        match self.open(name, OFlags::DIRECTORY) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            opened => Ok(Some(Self(opened?))),
+        }
+    }
+
+    /// Fails unless the entry is a regular file itself.
+    pub fn read(&self, name: &OsStr) -> io::Result<fs::File> {
+        let file = self.open(name, OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    }
+
+    fn open(&self, name: &OsStr, flags: OFlags) -> rustix::io::Result<fs::File> {
+        let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        rustix::fs::openat2(&self.0, name, flags | OFlags::CLOEXEC, Mode::empty(), confined).map(Into::into)
     }
 }

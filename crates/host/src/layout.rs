@@ -180,6 +180,10 @@ impl Layout {
         self.root.join("images")
     }
 
+    pub fn snapshots(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
     /// Emptied at each start and stop: imports under way, and the probes' files.
     pub fn scratch(&self) -> PathBuf {
         self.root.join("scratch")

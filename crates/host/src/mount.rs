@@ -19,8 +19,8 @@ use nix::{
 use rustix::{
     fs::CWD,
     mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, fsconfig_create, fsconfig_set_flag,
-        fsconfig_set_string, fsmount, fsopen, move_mount,
+        FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
+        fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick, move_mount,
     },
 };
 
@@ -43,7 +43,7 @@ pub struct Overlay(OwnedFd);
 
 impl Overlay {
     /// `lowers` go from top to bottom. `writable` gets the `upper` and `work` directories.
-    pub fn new(lowers: &[&Path], writable: Option<&Path>) -> Result<Self> {
+    pub fn new(lowers: &[PathBuf], writable: Option<&Path>) -> Result<Self> {
         // By descriptor, because overlayfs gives colons and commas in a path a meaning.
         let open = |path: &Path| File::open(path).with_context(|| format!("cannot open {}", path.display()));
         let name = |dir: &File| files::path_of(dir).display().to_string();
@@ -73,9 +73,7 @@ impl Overlay {
                 // Otherwise each unmount would sync the whole filesystem that holds the upper.
                 fsconfig_set_flag(&context, "volatile")?;
             }
-            fsconfig_create(&context)?;
-            let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
-            fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, harmless)
+            detached(&context)
         };
         Ok(Self(mounted().context("the kernel refuses to mount an overlay")?))
     }
@@ -88,6 +86,51 @@ impl Overlay {
         files::make_dir(target)?;
         move_mount(self.0.as_fd(), "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
             .with_context(|| format!("cannot attach an overlay at {}", target.display()))
+    }
+}
+
+fn detached(context: &OwnedFd) -> rustix::io::Result<OwnedFd> {
+    fsconfig_create(context)?;
+    let harmless = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, harmless)
+}
+
+/// An ext4 file that is being filled. It is attached nowhere, so it ends with this value, or with the agent.
+pub struct Draft(OwnedFd);
+
+impl Draft {
+    pub fn open(image: &Path) -> Result<Self> {
+        let (device, _held) = attach_loop(image, true)?;
+        let mounted = || {
+            let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+            fsconfig_set_string(&context, "source", device)?;
+            ["noinit_itable", "nobarrier"]
+                .into_iter()
+                .try_for_each(|flag| fsconfig_set_flag(&context, flag))?;
+            detached(&context)
+        };
+        Ok(Self(mounted().with_context(|| format!("cannot mount {} as ext4", image.display()))?))
+    }
+
+    pub fn root(&self) -> PathBuf {
+        files::path_of(&self.0)
+    }
+
+    /// After this, the file has all that was written and changes no more, whoever still holds the mount.
+    pub fn finish(self) -> Result<()> {
+        rustix::fs::syncfs(File::open(self.root())?)?;
+        let freeze = || {
+            let context = fspick(&self.0, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
+            fsconfig_set_flag(&context, "ro").and_then(|()| fsconfig_reconfigure(&context))
+        };
+        // A child that another thread is starting has our files open until its exec.
+        for _ in 0..500 {
+            match freeze() {
+                Err(rustix::io::Errno::BUSY) => std::thread::sleep(std::time::Duration::from_millis(10)),
+                frozen => return Ok(frozen?),
+            }
+        }
+        bail!("its files stay open for writing")
     }
 }
 
@@ -105,8 +148,7 @@ pub fn ext4_read_only(image: &Path, target: &Path) -> Result<()> {
 
 fn mount_file(image: &Path, target: &Path, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
     files::make_dir(target)?;
-    let backing = File::options().read(true).write(!flags.contains(MsFlags::MS_RDONLY)).open(image);
-    let (device, _held) = attach_loop(&backing.with_context(|| format!("cannot open {}", image.display()))?)?;
+    let (device, _held) = attach_loop(image, !flags.contains(MsFlags::MS_RDONLY))?;
     match mount(Some(device.as_str()), target, Some(kind), flags | HARMLESS, Some(options)) {
         Err(Errno::ENODEV) => bail!(no_driver(kind)),
         other => other.with_context(|| format!("cannot mount {} as {kind}", image.display())),
@@ -114,8 +156,10 @@ fn mount_file(image: &Path, target: &Path, kind: &str, flags: MsFlags, options: 
 }
 
 /// The device frees itself when the returned file is closed, unless it has been mounted by then.
-fn attach_loop(backing: &File) -> Result<(String, File)> {
+fn attach_loop(image: &Path, is_writable: bool) -> Result<(String, File)> {
     const CONTROL: &str = "/dev/loop-control";
+    let backing = File::options().read(true).write(is_writable).open(image);
+    let backing = &backing.with_context(|| format!("cannot open {}", image.display()))?;
     if !Path::new(CONTROL).exists() {
         tool::load_module("loop");
     }

@@ -14,12 +14,14 @@ use base::{files, lock};
 use host::{layout::Layout, mount, process::side_by_side};
 use model::image::{Format, Image};
 
+use crate::snapshots::Stored;
+
 const MOUNT_ENDING: &str = "mnt";
 /// Of an empty file that marks an image as having too many entries for EROFS.
 const LARGE_ENDING: &str = "large";
 
-/// Keeps an image from being removed. Its lock is the turn to build it.
-pub struct Hold(Arc<Mutex<()>>);
+/// Keeps an image from being removed, and a snapshot's layers too. Its lock is the turn to build it.
+pub struct Hold(Arc<Mutex<()>>, pub(crate) Vec<Arc<Stored>>);
 
 /// One image in one format.
 #[derive(Debug, Clone)]
@@ -79,7 +81,7 @@ impl Cache {
         holds.retain(|_, hold| hold.strong_count() > 0);
         let hold = holds.get(&image.id).and_then(Weak::upgrade).unwrap_or_default();
         holds.insert(image.id.clone(), Arc::downgrade(&hold));
-        Hold(hold)
+        Hold(hold, Vec::new())
     }
 
     /// The image in the format that serves a request for its own.
@@ -158,7 +160,7 @@ impl Cache {
         ensure_unused()?;
         ensure!(
             holds.get(&entry.id).is_none_or(|hold| hold.strong_count() == 0),
-            "it is being imported or started, or is warm_pool.image"
+            "it is being imported or started, or is the image of a warm pool"
         );
         if entry.format == Format::Erofs {
             return Self::unmount(&entry.path.with_extension(MOUNT_ENDING))

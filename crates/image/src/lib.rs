@@ -8,6 +8,7 @@ mod archive;
 mod attributes;
 mod cache;
 mod configuration;
+pub mod digesting;
 pub mod headers;
 mod layer;
 mod manifest;
@@ -18,17 +19,21 @@ mod read_ahead;
 mod registry;
 mod rootfs;
 mod shared_pulls;
+pub mod snapshots;
 mod source;
 pub mod sparse;
+pub mod tar_entry;
+pub mod tree;
 mod unpack;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, Weak},
 };
 
-use allowance::{Allowance, HasRoom};
+use allowance::Allowance;
+pub use allowance::HasRoom;
 use anyhow::{Context, Result};
 use base::lock;
 use cache::Cache;
@@ -42,7 +47,9 @@ use model::{
 use names::Names;
 pub use progress::{Progress, Step};
 pub use registry::DockerConfig;
+use snapshots::{Export, Snapshots};
 use source::Source;
+use tokio_util::sync::CancellationToken;
 use unpack::Unpacker;
 
 /// One request for an image.
@@ -56,6 +63,7 @@ pub struct Import<'a> {
 
 pub struct Images {
     pub cache: Cache,
+    pub snapshots: Snapshots,
     layout: Layout,
     config: Arc<Config>,
     names: Arc<dyn Names>,
@@ -69,7 +77,52 @@ pub struct Images {
 impl Images {
     pub fn new(layout: Layout, config: Arc<Config>, names: Arc<dyn Names>) -> Self {
         let (importing, pulls, grants, packing) = Default::default();
-        Self { cache: Cache::new(layout.clone()), layout, config, names, importing, pulls, grants, packing }
+        let (cache, snapshots) =
+            (Cache::new(layout.clone()), Snapshots::load(layout.clone(), config.snapshots.max_size));
+        Self { cache, snapshots, layout, config, names, importing, pulls, grants, packing }
+    }
+
+    /// A snapshot is held only if it is sound, and with `restore` its memory too.
+    pub fn hold(&self, image: &Image, restore: bool) -> Result<Hold> {
+        let layers = self.snapshots.verify(&image.layers, restore)?;
+        let mut hold = self.cache.hold(image).with_context(|| match image.layers.first() {
+            Some(id) => format!(
+                "the image that the snapshot {} lies on is no longer cached",
+                self.snapshots.title(id)
+            ),
+            None => "its image is no longer cached; create the environment again".into(),
+        })?;
+        hold.1 = layers;
+        Ok(hold)
+    }
+
+    /// The directories that hold its files, from the top down.
+    pub fn mount(&self, image: &Image) -> Result<Vec<PathBuf>> {
+        Ok([self.snapshots.mount(&image.layers)?, vec![self.cache.mount(image)?]].concat())
+    }
+
+    /// By its name or its id.
+    pub fn snapshot(&self, name: &str) -> Result<(Image, Hold)> {
+        let stored = self.snapshots.find(name)?;
+        let snapshot = stored.snapshot().map_err(|cause| self.snapshots.damaged(&stored.id, &cause))?;
+        let image = snapshot.image.clone().context("it is a self-test's")?;
+        self.hold(&image, false).map(|hold| (image, hold))
+    }
+
+    /// `credentials` come before the node's own logins.
+    pub fn push(
+        &self,
+        export: &Export,
+        name: &oci_spec::distribution::Reference,
+        (credentials, with_the_nodes_logins): (Option<&DockerConfig>, bool),
+        cancelled: &CancellationToken,
+    ) -> Result<()> {
+        let (settings, access) = (&self.config.images, registry::Access::Push { with_the_nodes_logins });
+        let deadline = tokio::time::Instant::now() + settings.pull_timeout;
+        // The tokens of pulls could not write, and this one's is not for them.
+        let grants = &registry::Grants::default();
+        let puller = registry::Puller { settings, access, credentials, grants, deadline, cancelled };
+        registry::Registry::new(registry::Place::origin(name), puller, false)?.push(export, name)
     }
 
     /// A progress record that others can find by `reference` for as long as it is held.
@@ -102,6 +155,7 @@ impl Images {
         let open = |file: &Path| archive::Archive::open(file, &self.layout.scratch(), allowance());
         let (image, hold) = match reference {
             Reference::Registry(name) => return self.pull(name, import),
+            Reference::Snapshot(name) => return self.snapshot(name),
             Reference::Layout(dir, tag) => from_layout(&source::Directory(dir.clone()), tag.as_deref()),
             Reference::OciArchive(file, tag) => from_layout(&open(file)?, tag.as_deref()),
             Reference::DockerArchive(file, tag) => {
@@ -123,6 +177,7 @@ impl Images {
             id,
             format: import.format,
             defaults: Defaults::default(),
+            layers: Vec::new(),
         };
         let hold = self.cache.build(&mut image, |_, built, wanted| {
             anyhow::ensure!(
@@ -147,6 +202,7 @@ impl Images {
             format,
             digest: plan.digest.clone(),
             defaults: plan.defaults.clone(),
+            layers: Vec::new(),
         };
         let hold = self.cache.build(&mut image, |work, built, wanted| {
             let tree = &work.join("tree");

@@ -9,7 +9,7 @@ use crate::{
     Hold, Images, Import,
     allowance::OverLimit,
     manifest, names,
-    registry::{Place, Puller, Registry, Unreachable},
+    registry::{Access, Place, Puller, Registry, Unreachable},
 };
 
 impl Images {
@@ -52,6 +52,7 @@ impl Images {
         let settings = &self.config.images;
         let puller = Puller {
             settings,
+            access: Access::Pull,
             credentials: import.credentials,
             grants: &self.grants,
             deadline: tokio::time::Instant::now() + settings.pull_timeout,

@@ -11,7 +11,7 @@ use strum::VariantArray;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, VariantArray)]
 pub enum Dialect {
-    /// 0.7.0. It is also the form in which the node's services get requests and give replies.
+    /// 0.7.0. The node's own form only adds to it.
     #[default]
     A,
     /// 0.8.0 to 0.9.1.

@@ -9,3 +9,4 @@ pub mod network;
 pub mod policy;
 pub mod profile;
 pub mod sandbox;
+pub mod snapshot;

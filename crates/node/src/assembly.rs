@@ -15,6 +15,7 @@ use model::{
     config::Config,
     image::Format,
     profile::{Fit, Fleet},
+    snapshot::Feature,
 };
 use runtime::{Machine, check::Finding};
 
@@ -28,6 +29,7 @@ use crate::{
     probe::{Probes, SharedLedger},
     real_host::RealHost,
     store::Store,
+    warm_pool::{self, Pool},
 };
 
 /// A repair must not run beside another, or after the host has been dismantled.
@@ -35,6 +37,8 @@ static CHECKS: Lane = Lane::new(1);
 static DRAIN_MARKER: Lane = Lane::new(1);
 /// A hold waits while an image is being removed.
 static HOLDS: Lane = Lane::new(2);
+/// The first hold on a snapshot reads all of it.
+static SNAPSHOT_HOLDS: Lane = Lane::new(8);
 
 pub struct Node {
     pub config: Arc<Config>,
@@ -46,7 +50,7 @@ pub struct Node {
     pub ledger: Arc<SharedLedger>,
     pub started: Instant,
     pub monitoring: LastError,
-    pub filling_pool: LastError,
+    pub pools: Vec<Pool>,
     pub(crate) archive: Archive,
     pub(crate) drivers: Arc<Drivers>,
     fleet: Option<Fleet>,
@@ -85,7 +89,7 @@ impl Node {
         let started = Instant::now();
         process::raise_open_file_limit();
         let config = Arc::new(named(config));
-        let fleet = fleet(&config)?;
+        let (fleet, pools) = (fleet(&config)?, warm_pool::pools(&config)?);
         let (layout, state_lock) = Layout::claim(&config.state_dir)?;
         // From here on, a disk that takes nothing is for the probes to report.
         let archive = Archive::open(&layout)?;
@@ -123,7 +127,7 @@ impl Node {
             ledger,
             started,
             monitoring: LastError::new("serve metrics"),
-            filling_pool: LastError::routine("fill the warm pool"),
+            pools,
             archive,
             drivers,
             fleet,
@@ -181,15 +185,44 @@ impl Node {
 
     /// Admits and records a sandbox, which then starts in the background.
     pub async fn create(&self, place: QueuePlace, order: Order) -> Result<Placed, CreateError> {
-        let (machine, image) = (self.machine.clone(), order.environment().map(|one| one.image.clone()));
-        let gone = "its image is no longer cached; create the environment again";
-        let hold = HOLDS.run(move || {
-            let hold = image.map(|image| machine.images.cache.hold(&image).context(gone)).transpose();
+        let (request, own) = (&order.spec.request, order.environment().map(|one| &one.image));
+        let restore = request.restore == Some(true);
+        let images: Vec<_> =
+            own.into_iter().chain(order.mounts.iter().filter_map(|mount| mount.image())).cloned().collect();
+        let has_layers = images.iter().any(|image| !image.layers.is_empty());
+        if restore {
+            self.require(Feature::Memory, "a restore").await?;
+        } else if has_layers || request.wants_snapshot {
+            self.require(Feature::Files, "a snapshot").await?;
+        }
+        let machine = self.machine.clone();
+        let hold = move || {
+            images
+                .first()
+                .and_then(|own| own.layers.first())
+                .filter(|_| restore)
+                .map(|id| machine.restorable(id))
+                .transpose()?;
+            let holds =
+                images.iter().enumerate().map(|(at, image)| machine.images.hold(image, restore && at == 0));
             // Admission says so, if the agent was only unable to look.
-            hold.or_else(|error| if host::shortage::may_explain(&error) { Ok(None) } else { Err(error) })
-        });
-        let _cached = hold.await?;
+            holds.collect::<Result<Vec<_>>>().or_else(|error| {
+                if host::shortage::may_explain(&error) { Ok(Vec::new()) } else { Err(error) }
+            })
+        };
+        let _held = if has_layers {
+            SNAPSHOT_HOLDS.run(hold).await.map_err(CreateError::Snapshot)?
+        } else {
+            HOLDS.run(hold).await?
+        };
         self.admission.create(place, order).await
+    }
+
+    /// Waits until the capabilities that are tested after the node is ready have been answered too.
+    pub async fn fully_tested(&self) {
+        self.ready().await;
+        let is_done = |now: &Snapshot| !now.observations.iter().any(|one| one.is_late && one.is_pending);
+        self.ledger.changes().wait_for(is_done).await.ok();
     }
 
     /// Takes effect at once, even if it cannot be written down for the next agent.

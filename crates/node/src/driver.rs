@@ -83,6 +83,7 @@ impl Drivers {
         for record in records {
             let (state, effects) = lifecycle::adopt(record, self.now());
             let driver = Driver::new(self, &state, None);
+            driver.sandbox.paused.store(driver.sandbox.shim.is_paused_by_a_user(), Ordering::SeqCst);
             self.registry.insert(driver.sandbox.clone());
             self.registry.changed.send_if_modified(|()| !state.record.unsent().is_empty());
             tokio::spawn(driver.run(state, effects));
@@ -217,7 +218,7 @@ impl Driver {
             self.commands.close();
             self.sandbox.unrecorded.send_replace(None);
             if record.is_pooled() && record.released {
-                registry.pool_shrank.notify_one();
+                registry.pool_shrank.send_replace(());
             }
         }
         let mut shared_record = None;
@@ -286,7 +287,7 @@ impl Driver {
             *lock(&self.sandbox.request) = None;
         } else if self.sandbox.show(record.clone()).is_pooled() && !record.is_pooled() {
             registry.counters.warm_starts.inc();
-            registry.pool_shrank.notify_one();
+            registry.pool_shrank.send_replace(());
         }
         self.sandbox.unrecorded.send_replace(None);
         registry.changed.send_if_modified(|()| has_notices);

@@ -21,6 +21,7 @@ use crate::{Registry, admission, store::Store};
 /// A label for an environment that is made for one run and deleted at once. If its client dies in
 /// between, it must not hold its image for ever.
 pub const TRANSIENT: &str = "holdfast/transient";
+pub const MAX_ENVIRONMENTS: u32 = 4096;
 const TRANSIENT_LIFE: Duration = Duration::from_secs(600);
 /// An image that was used this recently goes only for work that is waiting, not to keep space free.
 const LEAST_IDLE_TIME: Duration = Duration::from_secs(120);
@@ -37,11 +38,12 @@ pub struct Cached {
     pub names: Vec<String>,
     pub sandboxes: Vec<String>,
     pub environments: Vec<String>,
+    pub snapshots: Vec<String>,
 }
 
 impl Cached {
     fn is_unused(&self) -> bool {
-        self.sandboxes.is_empty() && self.environments.is_empty()
+        self.sandboxes.is_empty() && self.environments.is_empty() && self.snapshots.is_empty()
     }
 }
 
@@ -68,6 +70,9 @@ impl ImageCache {
         progress: &Progress,
         credentials: Option<&DockerConfig>,
     ) -> Result<(Image, Hold)> {
+        if let Reference::Snapshot(name) = reference {
+            return self.machine.images.snapshot(name);
+        }
         let import = Import { format, progress, credentials, has_room: &|bytes| self.make_room(bytes) };
         let imported = self.machine.images.import(text, reference, import);
         self.registry
@@ -82,7 +87,7 @@ impl ImageCache {
     pub fn cached_images(&self) -> Result<Vec<Cached>> {
         let store = &self.store;
         let (names, environments) = (store.all::<names::Resolved>()?, store.all::<Environment>()?);
-        let records = self.registry.charged();
+        let (records, snapshots) = (self.registry.charged(), self.machine.images.snapshots.all());
         let describe = |entry: Entry| {
             let is_it = |image: &Image| image.id == entry.id && image.format == entry.format;
             let running = records.iter().filter(|record| record.images().any(is_it));
@@ -99,6 +104,11 @@ impl ImageCache {
                     .iter()
                     .filter(|one| is_it(&one.image))
                     .map(|one| one.id.clone())
+                    .collect(),
+                snapshots: snapshots
+                    .iter()
+                    .filter(|(_, one)| one.snapshot().is_ok_and(|snapshot| snapshot.images().any(is_it)))
+                    .map(|(name, one)| name.clone().unwrap_or_else(|| one.id.clone()))
                     .collect(),
                 entry,
             }
@@ -122,7 +132,7 @@ impl ImageCache {
             quoted(wanted)
         );
         let remove = |one: &Cached| {
-            if force && one.sandboxes.is_empty() {
+            if force && one.sandboxes.is_empty() && one.snapshots.is_empty() {
                 one.environments.iter().try_for_each(|id| self.store.delete::<Environment>(id))?;
             }
             self.remove_entry(&one.entry)
@@ -149,12 +159,15 @@ impl ImageCache {
                 return Ok(());
             };
             if let Some(id) = now.sandboxes.first() {
-                ensure!(id != WARM_POOL, "it is warm_pool.image");
+                ensure!(id != WARM_POOL, "it is warm_pool.image, or that of a template with a pool");
                 ensure!(
                     !self.registry.find(id).is_ok_and(|sandbox| sandbox.record().has_files()),
                     "the kept files of {id} need it; see `holdfast rm`"
                 );
                 bail!("the sandbox {id} runs on it");
+            }
+            if let Some(name) = now.snapshots.first() {
+                bail!("the snapshot {name} lies on it; see `holdfast snapshots --all`");
             }
             if let Some(id) = now.environments.first() {
                 bail!("the environment {id} holds it; delete that, or add --force");
@@ -169,7 +182,7 @@ impl ImageCache {
 
     /// Whether this much is free for new work, once as many unused images have gone as that takes.
     /// None goes for a wish that all of them could not meet.
-    pub(crate) fn make_room(&self, bytes: u64) -> bool {
+    pub fn make_room(&self, bytes: u64) -> bool {
         let room = |budget| {
             admission::room(&self.machine.config, &budget, &self.registry.charged(), Record::is_pooled)
         };

@@ -21,14 +21,19 @@ pub struct Basis {
 impl Basis {
     pub fn new(snapshot: &Snapshot, link: (bool, u32)) -> Self {
         Self {
-            proofs: snapshot.observations.iter().map(|one| (one.reason, one.evidence.clone())).collect(),
+            proofs: snapshot
+                .observations
+                .iter()
+                .filter(|one| !one.is_late)
+                .map(|one| (one.reason, one.evidence.clone()))
+                .collect(),
             link,
         }
     }
 }
 
 /// Why a sandbox started cold. All but the first name what it wanted otherwise than the pool has it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, VariantNames)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, VariantNames)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Miss {
     NoneReady,
@@ -44,7 +49,8 @@ pub enum Miss {
 
 /// The first difference in what is fixed at a boot. The rest is given at the claim.
 pub fn difference(pooled: &Record, wanted: &Record) -> Option<Miss> {
-    let image = |record: &Record| record.image().map(|image| (image.id.clone(), image.format));
+    let image =
+        |record: &Record| record.image().map(|image| (image.id.clone(), image.format, image.layers.clone()));
     let mounts = |record: &Record| (record.mounts.len(), record.spec.request.secret_paths.len());
     let (has, wants) = (&pooled.spec, &wanted.spec);
     let comparisons = [
@@ -55,7 +61,7 @@ pub fn difference(pooled: &Record, wanted: &Record) -> Option<Miss> {
         (Miss::PidsLimit, has.pids_limit == wants.pids_limit),
         (Miss::Network, has.has_link() == wants.has_link()),
         (Miss::Mounts, mounts(pooled) == mounts(wanted)),
-        (Miss::Options, has.request.setup == wants.request.setup),
+        (Miss::Options, has.request.setup == wants.request.setup && wanted.restored_from().is_none()),
     ];
     comparisons.into_iter().find_map(|(miss, is_same)| (!is_same).then_some(miss))
 }

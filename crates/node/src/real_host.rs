@@ -25,13 +25,14 @@ use crate::{
     image_cache::ImageCache,
     lifecycle::{Audit, Contact},
     probe::SharedLedger,
+    results,
 };
 
 /// In seconds. Longer than it takes to replace an egressd that hangs, and short enough to stop within 10 s.
 const CHECK_TIME: u32 = 7;
 
 /// What a user's request needs before it is admitted and recorded.
-static REQUESTS: Lane = Lane::new(4);
+pub(crate) static REQUESTS: Lane = Lane::new(4);
 /// Making room may take seconds.
 static COLLECTIONS: Lane = Lane::new(1);
 /// The database takes one write at a time, and an allocation's copy waits for the disk beside it.
@@ -41,6 +42,8 @@ static AUDITS: Lane = Lane::new(64);
 /// Each is over within about a second, whatever the shim does.
 static KILLS: Lane = Lane::new(32);
 static ENDINGS: Lane = Lane::new(16);
+/// Each may copy a whole root.
+static RESULTS: Lane = Lane::new(4);
 
 pub struct RealHost {
     pub machine: Arc<Machine>,
@@ -178,7 +181,7 @@ impl Host for RealHost {
         let shim = self.machine.shim(&record.id);
         let start = move || {
             record.deadline().map(|deadline| shim.set_timeout(Some(deadline))).transpose()?;
-            shim.start(workload)
+            if record.restored_from().is_some() { shim.restore() } else { shim.start(workload) }
         };
         blocking(start).await.map_err(fault)
     }
@@ -229,8 +232,15 @@ impl Host for RealHost {
     }
 
     async fn signal(&self, record: Arc<Record>, signal: i32) -> Result<(), Fault> {
-        let shim = self.machine.shim(&record.id);
-        blocking(move || shim.signal(signal)).await.map_err(fault)
+        let (machine, shim) = (self.machine.clone(), self.machine.shim(&record.id));
+        let signal = move || {
+            // It could not heed the signal, and would wait out its grace period.
+            if shim.is_paused_by_a_user() {
+                machine.hold_still(&record.id)?.leave(false)?;
+            }
+            shim.signal(signal)
+        };
+        blocking(signal).await.map_err(fault)
     }
 
     async fn kill(&self, record: Arc<Record>) {
@@ -241,10 +251,15 @@ impl Host for RealHost {
         let was_killed = self.kill_now(&record).await;
         let (machine, held, is_own) =
             (self.machine.clone(), self.held.clone(), record.kind == Kind::SelfTest);
+        let (ended, images) = (record.clone(), self.images.clone());
         let end = move || {
             machine.end(&record, failure, was_killed).inspect(|_| drop(lock(&held).remove(&record.id)))
         };
-        Self::unless_own(is_own, &ENDINGS, end).await
+        let ending = Self::unless_own(is_own, &ENDINGS, end).await?;
+        if !results::are_wanted(&ended) {
+            return Ok(ending);
+        }
+        Ok(RESULTS.run(move || results::add(ending, &ended, &images)).await)
     }
 
     async fn release(&self, record: Arc<Record>) -> Result<(), Fault> {

@@ -9,7 +9,7 @@ use std::{
 use base::{Fault, lock, text::quoted};
 use host::clock;
 use model::sandbox::{Record, outbox::Notice};
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use crate::{
     allocations::{AllocationRequest, Allocations, Awaited},
@@ -33,7 +33,7 @@ pub struct Registry {
     /// Fires when a user's sandbox changes phase or has a new report, and when draining begins or ends.
     pub changed: watch::Sender<()>,
     /// Fires when a pooled sandbox has been claimed, or is gone.
-    pub(crate) pool_shrank: Notify,
+    pub(crate) pool_shrank: watch::Sender<()>,
 }
 
 fn has_allocation(record: &Record, id: &str) -> bool {
@@ -80,8 +80,17 @@ impl Registry {
         all
     }
 
-    pub fn ready_in_pool(&self) -> usize {
-        self.all().iter().filter(|sandbox| sandbox.is_ready_in_pool()).count()
+    /// The same, of one pool.
+    pub(crate) fn pooled_in(&self, pool: &str) -> Vec<Arc<Sandbox>> {
+        let mut pooled = self.pooled();
+        pooled.retain(|sandbox| {
+            sandbox.record().environment().is_some_and(|environment| environment.id == pool)
+        });
+        pooled
+    }
+
+    pub fn ready_in_pool(&self, pool: &str) -> usize {
+        self.pooled_in(pool).iter().filter(|sandbox| sandbox.is_ready_in_pool()).count()
     }
 
     /// For each sandbox that has ended and could not be cleaned up, why not. The agent's own count too.

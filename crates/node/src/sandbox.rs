@@ -1,7 +1,7 @@
 //! The handle on one sandbox: what its driver has shown, and the way to tell it something.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use runtime::{
     shim::{Features, Shim},
 };
 use tokio::{
-    sync::{Semaphore, mpsc, oneshot, watch},
+    sync::{RwLock, Semaphore, mpsc, oneshot, watch},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
@@ -76,6 +76,12 @@ pub struct Sandbox {
     pub(crate) renewing: Arc<tokio::sync::Mutex<()>>,
     /// Held while its time limits are changed.
     pub(crate) extending: tokio::sync::Mutex<()>,
+    /// Held through a snapshot, and while it is paused or unpaused.
+    pub(crate) holding_still: Arc<tokio::sync::Mutex<()>>,
+    /// By a user.
+    pub(crate) paused: AtomicBool,
+    /// Each session holds it for reading until the helper has closed its sockets, and a checkpoint for writing.
+    pub(crate) gate: Arc<RwLock<()>>,
     pub visits: Visits,
     pub(crate) sessions: Arc<Semaphore>,
     pub(crate) standby: Standby,
@@ -106,6 +112,9 @@ impl Sandbox {
             shim_calls: Lane::new(MAX_SHIM_CALLS),
             renewing: Arc::default(),
             extending: Default::default(),
+            holding_still: Arc::default(),
+            paused: AtomicBool::new(false),
+            gate: Arc::default(),
             visits: Visits::new(),
             sessions: Arc::new(Semaphore::new(MAX_SESSIONS)),
             standby: Standby::default(),

@@ -10,6 +10,7 @@ use base::{
     channel::adopt_socket,
     text::{clip, printable},
 };
+use futures_util::FutureExt;
 use guest::protocol::{CHUNK_BYTES, Message, Workload, feature};
 use nix::libc;
 use runtime::{
@@ -19,7 +20,7 @@ use runtime::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
     net::unix::{OwnedReadHalf, OwnedWriteHalf},
-    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
+    sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,
 };
 
@@ -45,6 +46,8 @@ static READERS: Semaphore = Semaphore::const_new(32);
 pub enum SessionError {
     #[error("the sandbox is not running: {0}")]
     NotRunning(String),
+    #[error("the sandbox is paused; `holdfast unpause` lets it go on")]
+    Paused,
     #[error("the sandbox has {MAX_SESSIONS} commands and file calls under way, which is the limit")]
     Busy,
     #[error("{cause}")]
@@ -67,7 +70,7 @@ impl SessionError {
 type Result<T> = std::result::Result<T, SessionError>;
 
 /// What a session holds of its sandbox.
-type Place = (OwnedSemaphorePermit, Visit);
+type Place = (OwnedSemaphorePermit, Visit, OwnedRwLockReadGuard<()>);
 
 pub struct Session {
     pub replies: Replies,
@@ -77,13 +80,14 @@ pub struct Session {
 }
 
 pub struct Replies {
-    socket: BufReader<OwnedReadHalf>,
+    /// Present until this is dropped.
+    socket: Option<(BufReader<OwnedReadHalf>, OwnedRwLockReadGuard<()>)>,
     sandbox: Arc<Sandbox>,
     to_workload: bool,
     features: Features,
     /// The helper went without reading all that it was sent.
     left_unread: bool,
-    _place: Place,
+    _place: (OwnedSemaphorePermit, Visit),
     _reader: Option<SemaphorePermit<'static>>,
 }
 
@@ -91,11 +95,10 @@ impl Drop for Replies {
     fn drop(&mut self) {
         let sandbox = self.sandbox.clone();
         let record = sandbox.record();
-        if !self.to_workload && record.ending().is_none() && record.spec.pids_limit >= standby::MIN_PIDS_LIMIT
-        {
-            tokio::spawn(async move {
-                sandbox.standby.clone().keep(sandbox.shim.clone(), &sandbox.shim_calls, sandbox.ended()).await
-            });
+        let Some((socket, gate)) = self.socket.take().filter(|_| record.ending().is_none()) else { return };
+        tokio::spawn(async move { (standby::until_closed(socket).await, gate) }.map(drop));
+        if !self.to_workload && record.spec.pids_limit >= standby::MIN_PIDS_LIMIT {
+            tokio::spawn(async move { sandbox.standby.keep(&sandbox).await });
         }
     }
 }
@@ -105,11 +108,14 @@ pub struct Requests(OwnedWriteHalf);
 impl Sandbox {
     /// With `to_workload`, it is for the workload's own input. Waits for a sandbox that is starting.
     pub async fn open_session(self: &Arc<Self>, to_workload: bool) -> Result<Session> {
-        let place = self.take_place()?;
+        let place = self.take_place().await?;
         // The boot has a time limit of its own.
         self.started().await;
         let features = self.features().await;
         self.why_not_running().map_or(Ok(()), Err)?;
+        if self.is_paused() {
+            return Err(SessionError::Paused);
+        }
         if !features.has(feature::SESSIONS) {
             return Err(SessionError::Refused {
                 errno: 0,
@@ -138,7 +144,7 @@ impl Sandbox {
         }
         let turn =
             timeout(ANSWER_TIME, READERS.acquire()).await.map_err(|_| SessionError::Silent(ANSWER_TIME))?;
-        let place = self.take_place()?;
+        let place = self.take_place().await?;
         let sockets = KEPT_FILES.run(move || {
             let ((main, theirs), (side, _)) = (UnixStream::pair()?, UnixStream::pair()?);
             machine.read_kept_files(&record, theirs)?;
@@ -151,8 +157,10 @@ impl Sandbox {
         Ok(session)
     }
 
-    fn take_place(&self) -> Result<Place> {
-        Ok((self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?, self.visits.begin()))
+    /// It waits for a checkpoint, which has a time limit of its own.
+    async fn take_place(&self) -> Result<Place> {
+        let permit = self.sessions.clone().try_acquire_owned().map_err(|_| SessionError::Busy)?;
+        Ok((permit, self.visits.begin(), self.gate.clone().read_owned().await))
     }
 
     fn session(
@@ -160,10 +168,10 @@ impl Sandbox {
         (main, side): Sockets,
         to_workload: bool,
         features: Features,
-        place: Place,
+        (permit, visit, gate): Place,
     ) -> Session {
         let ((replies, requests), sandbox) = (main.into_split(), self.clone());
-        let socket = BufReader::new(replies);
+        let socket = Some((BufReader::new(replies), gate));
         Session {
             replies: Replies {
                 socket,
@@ -171,7 +179,7 @@ impl Sandbox {
                 to_workload,
                 features,
                 left_unread: false,
-                _place: place,
+                _place: (permit, visit),
                 _reader: None,
             },
             requests: Requests(requests),
@@ -209,13 +217,14 @@ impl Sandbox {
 
 impl Replies {
     async fn read(&mut self) -> io::Result<Message> {
-        let length = self.socket.read_u32_le().await? as usize;
+        let (socket, _) = self.socket.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let length = socket.read_u32_le().await? as usize;
         let mut body =
             vec![
                 0;
                 Some(length).filter(|length| *length <= MAX_REPLY_BYTES).ok_or(io::ErrorKind::InvalidData)?
             ];
-        self.socket.read_exact(&mut body).await?;
+        socket.read_exact(&mut body).await?;
         Message::parse(&body)
     }
 

@@ -5,7 +5,6 @@
 use std::{
     io::ErrorKind,
     os::{fd::AsFd, unix::net},
-    sync::Arc,
     time::Duration,
 };
 
@@ -14,11 +13,16 @@ use base::{Lane, channel::adopt_socket};
 use runtime::shim::Shim;
 use rustix::net::{RecvFlags, recv};
 use tokio::{
+    io::AsyncRead,
     net::UnixStream,
     sync::{Mutex, oneshot},
 };
 
+use crate::Sandbox;
+
 const LIFE: Duration = Duration::from_secs(30);
+/// For the helper to close its end of a session that is over.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
 /// Under this, the four threads of one that waits would be missed.
 pub(super) const MIN_PIDS_LIMIT: u32 = 128;
 
@@ -36,11 +40,16 @@ pub(super) async fn open(shim: Shim, calls: &Lane, to_workload: bool) -> Result<
         .await
 }
 
+/// The agent has shut its own end already.
+pub(super) async fn until_closed(mut socket: impl AsyncRead + Unpin) {
+    tokio::time::timeout(CLOSING_TIME, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok();
+}
+
 /// With what tells its keeper that it has been taken.
 type Waiting = (Sockets, oneshot::Sender<()>);
 
-#[derive(Clone, Default)]
-pub(super) struct Standby(Arc<Mutex<Option<Waiting>>>);
+#[derive(Default)]
+pub(super) struct Standby(Mutex<Option<Waiting>>);
 
 impl Standby {
     /// Not one that has spoken or closed: its process did not start, or has been killed.
@@ -50,17 +59,27 @@ impl Standby {
         heard.is_err_and(|error| error.kind() == ErrorKind::WouldBlock).then_some((main, side))
     }
 
-    /// Unless there is one already. Returns when it has been taken or closed.
-    pub async fn keep(self, shim: Shim, calls: &Lane, until: impl Future) {
+    /// Returns once the helper has closed its end too.
+    pub async fn close(&self) {
+        if let Some((main, _)) = self.take().await {
+            let (replies, _) = main.into_split();
+            until_closed(replies).await;
+        }
+    }
+
+    /// Unless there is one already, or the sandbox is to be still. Returns when it has been taken or closed.
+    pub async fn keep(&self, sandbox: &Sandbox) {
+        let Ok(gate) = sandbox.gate.try_read() else { return };
         let (mut slot, (taken, mut when_taken)) = (self.0.lock().await, oneshot::channel());
-        if slot.is_some() {
+        if slot.is_some() || sandbox.is_paused() {
             return;
         }
-        *slot = open(shim, calls, false).await.ok().map(|sockets| (sockets, taken));
-        drop(slot);
+        *slot =
+            open(sandbox.shim.clone(), &sandbox.shim_calls, false).await.ok().map(|sockets| (sockets, taken));
+        drop((slot, gate));
         tokio::select! {
             _ = &mut when_taken => return,
-            _ = tokio::time::timeout(LIFE, until) => {}
+            _ = tokio::time::timeout(LIFE, sandbox.ended()) => {}
         }
         drop(when_taken);
         self.0.lock().await.take_if(|(_, taken)| taken.is_closed());

@@ -7,7 +7,7 @@ use base::{blocking, last_error::LastError};
 use futures_util::{FutureExt, future::BoxFuture};
 use model::sandbox::retention::{self, Ended};
 
-use crate::{Node, lifecycle::Event};
+use crate::{Node, lifecycle::Event, pausing};
 
 /// As often as the probes, which report what the first of these finds.
 const OFTEN: Duration = Duration::from_secs(5);
@@ -16,10 +16,12 @@ const SELDOM: Duration = Duration::from_secs(600);
 
 type Chore = fn(Arc<Node>) -> BoxFuture<'static, Result<()>>;
 
-const CHORES: [(&str, Duration, Chore); 5] = [
+const CHORES: [(&str, Duration, Chore); 7] = [
     ("mend the database", OFTEN, |node| tend_records(node).boxed()),
     ("forget old sandboxes", OFTEN, |node| sweep(node).boxed()),
     ("collect unused images", OFTEN, |node| blocking(move || node.images.relieve_disk()).boxed()),
+    ("collect unused snapshots", OFTEN, |node| blocking(move || node.images.collect_snapshots()).boxed()),
+    ("let a sandbox go on after a pause", OFTEN, |node| pausing::free_the_forgotten(node).boxed()),
     ("delete left-over environments", SELDOM, |node| {
         blocking(move || node.images.expire_environments()).boxed()
     }),

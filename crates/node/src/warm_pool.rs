@@ -1,4 +1,4 @@
-//! Keeping the warm pool full, and emptying it when what it was made under changes.
+//! Keeping the warm pools full, and emptying one when what it was made under changes.
 
 use std::{
     path::Path,
@@ -7,13 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use base::blocking;
+use base::{blocking, last_error::LastError};
+use futures_util::future::join_all;
 use image::Hold;
 use model::{
-    config::Config,
+    config::{Config, Template, WarmPool},
     image::{Format, Image, Reference},
     policy::Policy,
     sandbox::{Amounts, Environment, Kind, Request, Spec},
+    snapshot::{self, Feature},
 };
 
 use crate::{CreateError, Node, pool::Basis};
@@ -28,36 +30,69 @@ const LOOKUP_INTERVAL: Duration = Duration::from_secs(300);
 /// kernel rules as any policy of domains, so such a claim changes none.
 const NOWHERE: &str = "warm-pool.invalid";
 
-/// What each of its sandboxes is booted with; `None` if the pool is off.
-pub fn spec(config: &Config) -> Result<Option<Spec>> {
-    let pool = &config.warm_pool;
-    if pool.size == 0 {
-        return Ok(None);
-    }
-    let limits =
-        Amounts { cpu_milli: pool.cpu, memory_bytes: pool.memory, storage_bytes: pool.ephemeral_storage };
-    let policy = NOWHERE.parse().and_then(|rule| Policy::strict(vec![rule], Vec::new()));
-    let spec = policy
-        .and_then(|policy| Spec::new(Request { limits, policy, ..Request::default() }, &config.sandbox));
-    spec.map(Some).map_err(|cause| anyhow!("warm_pool: {cause}"))
+/// Sandboxes that are kept booted, all alike.
+pub struct Pool {
+    pub id: String,
+    /// Absent for that of `[warm_pool]`.
+    pub template: Option<String>,
+    pub size: usize,
+    pub filling: LastError,
+    reference: String,
+    spec: Spec,
 }
 
-struct Keeper {
-    node: Arc<Node>,
-    spec: Spec,
-    reference: String,
+impl Pool {
+    pub fn has_network(&self) -> bool {
+        self.spec.has_link()
+    }
+}
+
+/// Those that the configuration gives a size.
+pub fn pools(config: &Config) -> Result<Vec<Pool>> {
+    let WarmPool { size, image, memory, ephemeral_storage, cpu } = config.warm_pool.clone();
+    let limits = Amounts { cpu_milli: cpu, memory_bytes: memory, storage_bytes: ephemeral_storage };
+    let nameless = Template { image: image.unwrap_or_default(), limits, warm: size, warm_deny_all: 0 };
+    let with_network = NOWHERE
+        .parse()
+        .and_then(|rule| Policy::strict(vec![rule], Vec::new()))
+        .map_err(anyhow::Error::msg)?;
+    let mut pools = Vec::new();
+    for (name, template) in
+        config.templates.iter().map(|(name, one)| (Some(name), one)).chain([(None, &nameless)])
+    {
+        let kinds = [(template.warm, with_network.clone()), (template.warm_deny_all, Policy::DenyAll)];
+        for (size, policy) in kinds.into_iter().filter(|(size, _)| *size > 0) {
+            let table = name.map_or_else(|| "warm_pool".into(), |name| format!("templates.{name}"));
+            let spec =
+                Spec::new(Request { limits: template.limits, policy, ..Request::default() }, &config.sandbox);
+            pools.push(Pool {
+                id: format!("pool-{}", pools.len()),
+                template: name.cloned(),
+                size,
+                filling: LastError::routine("fill the warm pool"),
+                reference: template.image.clone(),
+                spec: spec.map_err(|cause| anyhow!("{table}: {cause}"))?,
+            });
+        }
+    }
+    Ok(pools)
+}
+
+struct Keeper<'a> {
+    node: &'a Arc<Node>,
+    pool: &'a Pool,
     /// With the format that was asked for, and the time of the lookup.
     image: Option<(Image, Hold, Format, Instant)>,
 }
 
 /// Runs until the agent stops, from the moment that the node is ready.
 pub async fn keep(node: Arc<Node>) {
-    let (Ok(Some(spec)), Some(reference)) = (spec(&node.config), node.config.warm_pool.image.clone()) else {
+    if node.pools.is_empty() {
         return;
-    };
-    let keeper = Keeper { node: node.clone(), spec, reference, image: None };
-    // Apart, so that a slow pull does not keep stale sandboxes alive.
-    tokio::join!(keeper.fill(), empty_on_changes(&node));
+    }
+    let keepers = node.pools.iter().map(|pool| Keeper { node: &node, pool, image: None }.fill());
+    // Apart, so that a slow pull holds up no other pool, and does not keep stale sandboxes alive.
+    tokio::join!(join_all(keepers), empty_on_changes(&node));
 }
 
 async fn empty_on_changes(node: &Node) {
@@ -66,7 +101,7 @@ async fn empty_on_changes(node: &Node) {
     while !node.admission.is_closed() {
         let now = Basis::new(&node.ledger.snapshot(), node.machine.network.link_settings());
         if last.replace(now.clone()).is_some_and(|before| before != now) || node.admission.is_draining() {
-            node.admission.dismiss_pool().await;
+            node.admission.dismiss_pool(None).await;
         }
         tokio::select! {
             _ = proofs.changed() => {}
@@ -76,19 +111,20 @@ async fn empty_on_changes(node: &Node) {
     }
 }
 
-impl Keeper {
+impl Keeper<'_> {
     async fn fill(mut self) {
         let node = self.node.clone();
         while !node.admission.is_closed() {
             let (mut proofs, mut sandboxes) = (node.ledger.changes(), node.sandboxes.changed.subscribe());
+            let mut shrank = node.sandboxes.pool_shrank.subscribe();
             let error = self.top_up().await.err();
             // A refusal may be lifted by the next change. A failed pull or boot is not repeated so soon.
             let was_refused = error
                 .as_ref()
                 .is_some_and(|error| matches!(error.downcast_ref(), Some(CreateError::Refused(_))));
-            node.filling_pool.note(error.as_ref());
+            self.pool.filling.note(error.as_ref());
             tokio::select! {
-                () = node.sandboxes.pool_shrank.notified(), if error.is_none() || was_refused => {}
+                _ = shrank.changed(), if error.is_none() || was_refused => {}
                 _ = proofs.changed(), if was_refused => {}
                 _ = sandboxes.changed(), if was_refused => {}
                 () = tokio::time::sleep(INTERVAL) => {}
@@ -99,9 +135,10 @@ impl Keeper {
 
     /// One at a time, to leave the machine to real work.
     async fn top_up(&mut self) -> Result<()> {
-        let image = self.image().await.with_context(|| format!("image {}", self.reference))?;
-        let (id, namespace, labels, dialect) = Default::default();
-        let reference = self.reference.clone();
+        let image = self.image().await.with_context(|| format!("image {}", self.pool.reference))?;
+        let (namespace, labels, dialect) = Default::default();
+        let (id, reference, template) =
+            (self.pool.id.clone(), self.pool.reference.clone(), self.pool.template.clone());
         let kind = Kind::Pool(Environment {
             id,
             namespace,
@@ -111,9 +148,10 @@ impl Keeper {
             image,
             created_ms: 0,
             dialect,
+            template,
         });
-        while self.node.sandboxes.pooled().len() < self.node.config.warm_pool.size {
-            let pooled = self.node.admission.create_own(self.spec.clone(), kind.clone()).await?;
+        while self.node.sandboxes.pooled_in(&self.pool.id).len() < self.pool.size {
+            let pooled = self.node.admission.create_own(self.pool.spec.clone(), kind.clone()).await?;
             if let Some(ending) = pooled.started().await.ending() {
                 bail!("a sandbox did not boot: {}", ending.explanation());
             }
@@ -122,27 +160,40 @@ impl Keeper {
     }
 
     async fn image(&mut self) -> Result<Image> {
-        let format = self.node.image_format();
+        // A snapshot's name may move or go at any moment, and costs nothing to look up.
+        let (format, is_snapshot) =
+            (self.node.image_format(), self.pool.reference.starts_with(snapshot::PREFIX));
         if let Some((image, _, asked_for, at)) = &self.image
             && *asked_for == format
+            && !is_snapshot
             && at.elapsed() < LOOKUP_INTERVAL
         {
             return Ok(image.clone());
         }
-        let (node, text) = (self.node.clone(), self.reference.clone());
-        let (image, hold) = blocking(move || {
+        let found = self.look_up(format, is_snapshot).await;
+        let tree = |image: &Image| (image.id.clone(), image.format, image.layers.clone());
+        let is_stale = match &found {
+            Ok((image, _)) => self.image.as_ref().is_none_or(|(before, ..)| tree(before) != tree(image)),
+            Err(_) => is_snapshot,
+        };
+        if is_stale {
+            self.image = None;
+            self.node.admission.dismiss_pool(Some(&self.pool.id)).await;
+        }
+        let (image, hold) = found?;
+        self.image = Some((image.clone(), hold, format, Instant::now()));
+        Ok(image)
+    }
+
+    async fn look_up(&self, format: Format, is_snapshot: bool) -> Result<(Image, Hold)> {
+        if is_snapshot {
+            self.node.require(Feature::Files, "a snapshot").await?;
+        }
+        let (node, text) = (self.node.clone(), self.pool.reference.clone());
+        blocking(move || {
             let reference = Reference::parse(&text, Path::exists).map_err(|cause| anyhow!(cause))?;
             node.images.import(&text, &reference, format, &node.machine.images.begin(&text), None)
         })
-        .await?;
-        if self
-            .image
-            .as_ref()
-            .is_none_or(|(before, ..)| (&before.id, before.format) != (&image.id, image.format))
-        {
-            self.node.admission.dismiss_pool().await;
-        }
-        self.image = Some((image.clone(), hold, format, Instant::now()));
-        Ok(image)
+        .await
     }
 }

@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use base::{files, random};
 use host::{
+    jail::{Jail, JailedDir},
     mount::{self, Overlay},
     process, tool,
 };
@@ -22,19 +23,25 @@ use crate::{Machine, root::Root};
 const READER_BYTES: u64 = 256 << 20;
 
 impl Machine {
+    /// With the upper by itself.
+    pub(crate) fn open_kept_files(&self, record: &Record) -> Result<(Overlay, JailedDir)> {
+        let (lowers, point) = (self.lowers(record)?, self.layout.scratch().join(random::id()));
+        let opened =
+            mount::ext4_read_only(&Root::within(&self.shim(&record.id).0).disk, &point).and_then(|()| {
+                let upper = [point.join("upper")];
+                Ok((Overlay::new(&[&upper, &lowers[..]].concat(), None)?, Jail::open(&upper[0])?.top()?))
+            });
+        mount::unmount(&point).and_then(|()| files::remove(&point))?;
+        opened.context("cannot open its kept files")
+    }
+
     /// `socket` is the helper's end of the session.
     pub fn read_kept_files(&self, record: &Record, socket: UnixStream) -> Result<()> {
-        let image = record.image().context("it has no image")?;
-        let (lower, point) = (self.images.cache.mount(image)?, self.layout.scratch().join(random::id()));
-        let overlay = mount::ext4_read_only(&Root::within(&self.shim(&record.id).0).disk, &point)
-            .and_then(|()| Overlay::new(&[&point.join("upper"), &lower], None));
-        mount::unmount(&point).and_then(|()| files::remove(&point))?;
-        let overlay = overlay.context("cannot open its kept files")?;
-
+        let (overlay, _) = self.open_kept_files(record)?;
         let mut helper = tool::bare_command(self.helper_layer()?.join(guest::PATH.trim_start_matches('/')));
         helper
             .arg(guest::kept::ARGUMENT)
-            .arg(record.spec.working_dir(Some(image)))
+            .arg(record.spec.working_dir(record.image()))
             .current_dir(overlay.root());
         helper.stdin(OwnedFd::from(socket)).stdout(Stdio::null()).stderr(Stdio::null());
         process::limit_child_memory(&mut helper, READER_BYTES);

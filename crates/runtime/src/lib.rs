@@ -3,16 +3,20 @@
 mod audit;
 mod bundle;
 mod capacity;
+mod capture;
 pub mod check;
 pub mod host_dirs;
 mod kept;
 mod machine;
 pub mod output;
 pub mod output_pin;
+mod outputs;
+pub mod pause;
 mod root;
 mod runsc;
 pub mod shim;
 mod usage;
 
 pub use capacity::Budget;
+pub use capture::{Captured, Wish};
 pub use machine::Machine;

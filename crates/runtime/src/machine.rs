@@ -14,7 +14,7 @@ use host::{
     cgroup::{Group, Tree},
     clock, facts,
     layout::Layout,
-    mount,
+    mount::{self, Overlay},
     network::{Netns, Network},
     process, shortage,
 };
@@ -34,7 +34,7 @@ use crate::{
     Budget, bundle, output,
     root::{self, Root},
     runsc::Runtime,
-    shim::{self, Launch, Shim},
+    shim::{self, Launch, Restore, Shim},
 };
 
 /// A self-test ends within this time even if the agent dies; the contract allows 60 s in all.
@@ -153,6 +153,7 @@ impl Machine {
         let runsc = self.runtime.current()?;
         let shim = self.shim(&record.id);
         let (dir, root, netns) = (&shim.0, Root::within(&shim.0), shim.netns());
+        let restore = record.restored_from().map(|id| self.restorable(id)).transpose()?;
         files::make_dir(dir)?;
         if let Some(group) = &group_of(record) {
             group.create()?;
@@ -198,6 +199,8 @@ impl Machine {
                 .cloned()
                 .chain(further_flags.into_iter().flatten().map(String::from))
                 .collect(),
+            runsc_digest: Some(runsc.digest()),
+            restore: restore.clone(),
             cgroup: group_of(record),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
             refuse_barriers: runsc.registers_needlessly,
@@ -231,18 +234,38 @@ impl Machine {
         })
     }
 
+    /// Fails unless this machine can restore the snapshot with this id.
+    pub fn restorable(&self, id: &str) -> Result<Restore> {
+        let (stored, title) = (self.images.snapshots.find(id)?, self.images.snapshots.title(id));
+        let checkpoint = stored.snapshot()?.checkpoint.as_ref();
+        let checkpoint = checkpoint
+            .with_context(|| format!("the snapshot {title} has files only, and no memory to restore"))?;
+        checkpoint.binding.check(&self.binding()?).map_err(|cause| {
+            anyhow::anyhow!("the snapshot {title} cannot be restored: {cause}. Its files still serve a run that is given a command")
+        })?;
+        Ok(Restore { memory: stored.memory_dir(), helper_features: checkpoint.helper_features.clone() })
+    }
+
+    /// The directories below its upper, from the top down, without the helper's.
+    pub(crate) fn lowers(&self, record: &Record) -> Result<Vec<PathBuf>> {
+        record
+            .image()
+            .map_or_else(|| self.images.snapshots.mount(record.layers()), |image| self.images.mount(image))
+    }
+
     /// The root, and at `views` what is to be mounted in it.
     fn mount(&self, record: &Record, root: &Root, views: &[PathBuf], name_servers: &[IpAddr]) -> Result<()> {
-        let image = record.image().map(|image| self.images.cache.mount(image)).transpose()?;
-        let helper = self.helper_layer()?;
-        let lowers: Vec<_> = [&helper].into_iter().chain(&image).map(PathBuf::as_path).collect();
-        root.build(record, &lowers, name_servers)?;
+        // A checkpoint has the helper that its processes run.
+        let helper = record.restored_from().is_none().then(|| self.helper_layer()).transpose()?;
+        root.build(record, helper, &self.lowers(record)?, name_servers)?;
         for (mount, view) in record.mounts.iter().zip(views) {
-            let source = match &mount.source {
-                Source::Image(image) => self.images.cache.mount(image)?,
-                Source::Host(dir) => dir.clone(),
-            };
-            mount::bind_read_only(&source, view)?;
+            match &mount.source {
+                Source::Image(image) if image.layers.is_empty() => {
+                    mount::bind_read_only(&self.images.cache.mount(image)?, view)
+                }
+                Source::Image(snapshot) => Overlay::new(&self.images.mount(snapshot)?, None)?.attach(view),
+                Source::Host(dir) => mount::bind_read_only(dir, view),
+            }?;
         }
         Ok(())
     }
@@ -282,7 +305,13 @@ impl Machine {
         let shim = self.shim(&record.id);
         let always =
             [shim.output_dir(), self.layout.egress_log(&record.id), self.layout.record_copy(&record.id)];
-        always.into_iter().chain(record.has_files().then(|| Root::within(&shim.0).disk)).collect()
+        let sealed =
+            record.ending().filter(|ending| !ending.outputs.is_empty()).map(|_| self.outputs_dir(&record.id));
+        always
+            .into_iter()
+            .chain(sealed)
+            .chain(record.has_files().then(|| Root::within(&shim.0).disk))
+            .collect()
     }
 
     /// Removes all but what is kept. Safe to repeat, and on a sandbox that was made only in part.
@@ -307,6 +336,7 @@ impl Machine {
             self.egressd.stop(),
             self.network.remove(),
             self.images.cache.unmount_all(),
+            self.images.snapshots.unmount_all(),
             self.cgroups.as_ref().map_or(Ok(()), Tree::remove),
             mount::empty(&self.layout.helpers()),
         ];

@@ -22,6 +22,8 @@ use sha2::{Digest, Sha256};
 const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
 /// Where programs look for a container's limits.
 pub const LIMITS: &str = "/sys/fs/cgroup";
+/// What each root is given anew, from its top.
+pub const FURNISHED: [&str; 5] = ["etc/resolv.conf", "etc/hosts", "etc/hostname", "etc/mtab", ".dockerenv"];
 
 fn set_mode(path: &Path, mode: u32) -> Result<()> {
     fs::set_permissions(path, PermissionsExt::from_mode(mode))
@@ -74,8 +76,15 @@ impl Root {
         Ok(())
     }
 
-    /// `lowers` go from top to bottom; the last gives the root directory its owner and mode.
-    pub fn build(&self, record: &Record, lowers: &[&Path], name_servers: &[IpAddr]) -> Result<()> {
+    /// `image` has its layers from the top down, and gives the root directory its owner and mode.
+    pub fn build(
+        &self,
+        record: &Record,
+        helper: Option<PathBuf>,
+        image: &[PathBuf],
+        name_servers: &[IpAddr],
+    ) -> Result<()> {
+        let lowers = [helper.as_slice(), image].concat();
         match record.spec.storage_limit {
             Some(limit) => {
                 disk::make_ext4(&self.disk, limit)?;
@@ -84,10 +93,10 @@ impl Root {
             // A read-only root still needs room for the few files below.
             None => mount::tmpfs(&self.writable, MIB)?,
         }
-        Overlay::new(lowers, Some(&self.writable))?.attach(&self.merged)?;
-        if let Some(bottom) = lowers.last().map(fs::metadata).transpose()? {
-            chown(&self.merged, Some(bottom.uid()), Some(bottom.gid()))?;
-            set_mode(&self.merged, bottom.mode() & 0o7777)?;
+        Overlay::new(&lowers, Some(&self.writable))?.attach(&self.merged)?;
+        if let Some(top) = image.first().or(helper.as_ref()).map(fs::metadata).transpose()? {
+            chown(&self.merged, Some(top.uid()), Some(top.gid()))?;
+            set_mode(&self.merged, top.mode() & 0o7777)?;
         }
         self.state_limits(record)?;
         self.furnish(record, name_servers)
@@ -104,7 +113,10 @@ impl Root {
         if root.dir("tmp".as_ref()).is_err() {
             root.make_dirs("tmp".as_ref())?.file().set_permissions(PermissionsExt::from_mode(0o1777))?;
         }
-        root.make_dirs(guest::TMP_PLACEHOLDER.as_ref())?;
+        // A restored sandbox has its mounts already, and its helper would not remove this.
+        if record.restored_from().is_none() {
+            root.make_dirs(guest::TMP_PLACEHOLDER.as_ref())?;
+        }
         // One that cannot be made is the workload's to miss.
         let volumes = record.image().into_iter().flat_map(|image| &image.defaults.volumes);
         volumes.for_each(|volume| drop(root.make_dirs(volume.trim_start_matches('/').as_ref())));
@@ -129,7 +141,7 @@ impl Root {
         let (hostname, etc) = (record.hostname(), root.make_dirs("etc".as_ref())?);
         let own_address = record.port.as_ref().map_or(Ipv4Addr::LOCALHOST, |port| port.address);
         let resolvers = name_servers.iter().map(|server| format!("nameserver {server}\n")).collect();
-        let top = root.dir("".as_ref())?;
+        let top = root.top()?;
         for (path, mode, content) in [
             (etc.join("resolv.conf"), 0o644, resolvers),
             (etc.join("hosts"), 0o644, record.spec.request.setup.hosts_file(hostname, own_address)),
@@ -144,6 +156,13 @@ impl Root {
         }
         files::remove(&etc.join("mtab"))?;
         Ok(symlink("/proc/mounts", etc.join("mtab"))?)
+    }
+
+    /// What is opened stays whole, even if the sandbox is cleaned up meanwhile.
+    pub fn open(&self) -> Result<Jail> {
+        let root = Jail::open(&self.merged)?;
+        ensure!(mount::is_mounted(&self.merged), "its root is gone");
+        Ok(root)
     }
 
     /// An overlay reports the size of its upper, so this checks the whole chain.
@@ -165,6 +184,8 @@ impl Root {
 
     /// Whether all that the sandbox wrote is now in the file, for a later mount to find.
     pub fn flush(&self) -> bool {
+        // With its root full, the other names of a changed file keep the image's content.
+        self.open().and_then(|root| image::tree::settle(&root.top()?, &self.writable)).ok();
         let sync = |dir: fs::File| rustix::fs::syncfs(dir).is_ok();
         mount::is_mounted(&self.writable) && fs::File::open(&self.writable).is_ok_and(sync)
     }

@@ -58,6 +58,15 @@ impl Runsc {
         release_day(&self.version)?.elapsed().ok()
     }
 
+    /// The same for two builds only if they can restore each other's checkpoints.
+    pub fn digest(&self) -> String {
+        tagged(
+            Sha256::new()
+                .chain_update(&self.identity.binary_digest)
+                .chain_update(&self.identity.config_digest),
+        )
+    }
+
     pub fn needs_hidden_sysctls(&self) -> bool {
         self.needs_hidden_sysctls.load(Ordering::Relaxed)
     }

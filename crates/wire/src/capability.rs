@@ -3,7 +3,7 @@
 use base::text::{clip, printable};
 use model::{
     capability::{
-        Evidence, Extension, Key, Observation, Platform, Reason, Snapshot, audit_schedule::Trouble,
+        Evidence, Extension, Key, Observation, Platform, Provider, Reason, Snapshot, audit_schedule::Trouble,
     },
     sandbox::Record,
 };
@@ -19,6 +19,16 @@ pub fn snapshot(snapshot: &Snapshot) -> pb::CapabilitySnapshot {
     pb::CapabilitySnapshot {
         collected_at: Some(snapshot.collected_at.into()),
         observations: snapshot.observations.iter().map(observation).collect(),
+    }
+}
+
+/// The extension `rootfs-snapshot` once more, as the platform capability that only dialect C knows.
+pub fn rootfs_snapshot(extension: &Observation) -> pb::CapabilityObservation {
+    let kind = Some(Kind::Platform(pb::PlatformCapability::RootfsSnapshot.into()));
+    pb::CapabilityObservation {
+        key: Some(pb::CapabilityKey { kind }),
+        provider: Provider::Derived as i32,
+        ..observation(extension)
     }
 }
 

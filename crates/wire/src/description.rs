@@ -14,6 +14,7 @@ pub struct Present {
     pub uptime: Duration,
     pub idle_time: Duration,
     pub usage: Option<Usage>,
+    pub is_paused: bool,
 }
 
 pub fn describe(record: &Record, present: &Present, config: &Config) -> pb::SandboxDescription {
@@ -35,6 +36,7 @@ pub fn describe(record: &Record, present: &Present, config: &Config) -> pb::Sand
         idle_timeout_seconds: spec.lifetime.idle_timeout.map(|time| time.as_secs()),
         idle_seconds: is_live.then_some(present.idle_time.as_secs()),
         ended_unix_millis: record.ending().map(|ending| ending.ended_ms.unwrap_or(record.updated_ms)),
+        is_paused: present.is_paused,
         has_files: record.has_files(),
         usage: present.usage.map(usage),
     }

@@ -1,7 +1,7 @@
 //! Translating between a client's dialect and the node's own messages, by their fields' names. Pure.
 //! `proto/dialects` has the differences.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use model::dialect::{Candidates, Dialect};
 use prost::Message;
@@ -25,6 +25,15 @@ pub fn descriptors(dialect: Dialect) -> &'static DescriptorPool {
     static POOLS: [OnceLock<DescriptorPool>; Dialect::VARIANTS.len()] = [const { OnceLock::new() }; _];
     POOLS[dialect as usize]
         .get_or_init(|| DescriptorPool::decode(encoded_descriptors(dialect)).unwrap_or_default())
+}
+
+/// The node's own form, in which its services get requests and give replies.
+pub fn own_descriptors() -> &'static DescriptorPool {
+    static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
+        DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors-own.bin"))[..])
+            .unwrap_or_default()
+    });
+    &POOL
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -155,7 +164,7 @@ mod tests {
     type Own = Result<Vec<u8>, Refusal>;
 
     fn read(name: &str, bytes: &[u8]) -> Result<(Vec<Dialect>, Own), Refusal> {
-        let own = descriptors(A).get_message_by_name(name).unwrap();
+        let own = own_descriptors().get_message_by_name(name).unwrap();
         read_request(&own, bytes, Candidates::default()).map(|it| (it.sign.iter().collect(), it.own))
     }
 
@@ -176,10 +185,10 @@ mod tests {
     }
 
     #[test]
-    fn what_is_not_served_is_still_a_sign() {
+    fn a_later_field_is_a_sign_and_is_carried_over() {
         let with = |number| read(CREATE_RUN, &field(3, field(number, ""))).unwrap();
-        assert_eq!(with(11), (vec![B, C], Err(Refusal::Unserved("declared_outputs".into()))));
-        assert_eq!(with(12), (vec![C], Err(Refusal::Unserved("rootfs_snapshot".into()))));
+        assert_eq!(with(11), (vec![B, C], Ok(field(3, field(11, "")))));
+        assert_eq!(with(12), (vec![C], Ok(field(3, field(12, "")))));
     }
 
     #[test]

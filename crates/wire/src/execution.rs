@@ -10,7 +10,7 @@ use model::{
 pub use crate::labels::Labels;
 use crate::{
     capability::extension,
-    labels,
+    labels, outputs,
     pb::{
         capability::ExtensionCapabilityRequirement, common as pb,
         common::network_egress_policy::Policy as Kind,
@@ -48,6 +48,8 @@ pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
             })
             .collect(),
         extension_capability_requirements: request.extensions.iter().map(required).collect(),
+        declared_outputs: request.outputs.iter().map(outputs::encode).collect(),
+        rootfs_snapshot: request.wants_snapshot.then(Default::default),
         ..Default::default()
     };
     (config, labels::encode(request))
@@ -81,6 +83,11 @@ fn encode_policy(policy: &Policy) -> Option<pb::NetworkEgressPolicy> {
     Some(pb::NetworkEgressPolicy { policy: Some(kind) })
 }
 
+/// Whether it says anything of the network. The mode DEFAULT with no policy asks for unrestricted egress.
+pub fn has_policy(config: &pb::ExecutionConfig) -> bool {
+    config.network.as_ref().is_some_and(|network| *network != pb::NetworkSpec::default())
+}
+
 pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> Result<Request, String> {
     if config.extension_capability_requirements.len() > MAX_EXTENSIONS {
         return Err(format!("a request may require at most {MAX_EXTENSIONS} extensions"));
@@ -107,6 +114,8 @@ pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> 
         extensions: extensions
             .map(|wanted| Extension::new(&wanted.name, &wanted.value))
             .collect::<Result<_, _>>()?,
+        outputs: outputs::decode(config.declared_outputs)?,
+        wants_snapshot: config.rootfs_snapshot.is_some(),
         ..Request::default()
     };
     labels::apply(labels, &mut request).map(|()| request)
@@ -196,6 +205,7 @@ mod tests {
                     allow_new_privileges: true,
                 },
                 keep_files: true,
+                restore: Some(false),
                 remove: true,
                 limits: Amounts { cpu_milli: Some(1), memory_bytes: Some(2), storage_bytes: Some(3) },
                 extensions: vec!["example.com/a=b".parse().unwrap()],

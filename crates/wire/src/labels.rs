@@ -15,7 +15,7 @@ pub const PREFIX: &str = "holdfast/";
 /// A label's name after the prefix, how it is written, and how it is read.
 type Field = (&'static str, fn(&Request) -> Option<String>, fn(&mut Request, &str) -> Result<(), String>);
 
-const FIELDS: [Field; 13] = [
+const FIELDS: [Field; 14] = [
     (
         "user",
         |from| Some(from.user.clone()).filter(|user| !user.is_empty()),
@@ -43,6 +43,11 @@ const FIELDS: [Field; 13] = [
         |to, text| set(&mut to.lifetime.idle_timeout, lifetime::parse(text)),
     ),
     ("keep-files", |from| when(from.keep_files), |to, text| set(&mut to.keep_files, flag(text))),
+    (
+        "restore",
+        |from| from.restore.map(|restore| restore.to_string()),
+        |to, text| set(&mut to.restore, flag(text)),
+    ),
     ("rm", |from| when(from.remove), |to, text| set(&mut to.remove, flag(text))),
     (
         "hostname",

@@ -7,12 +7,12 @@ pub mod description;
 pub mod dialects;
 pub mod execution;
 pub mod labels;
+pub mod outputs;
 pub mod run;
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use model::dialect::Dialect;
 use prost_reflect::DynamicMessage;
 
 #[allow(clippy::all, clippy::pedantic, dead_code)]
@@ -37,8 +37,7 @@ pub mod pb {
 
 /// A message in proto3's JSON mapping. `name` is its full name.
 pub fn to_json(name: &str, message: &impl prost::Message) -> Result<serde_json::Value> {
-    let descriptor =
-        dialects::descriptors(Dialect::A).get_message_by_name(name).context("unknown message type")?;
+    let descriptor = dialects::own_descriptors().get_message_by_name(name).context("unknown message type")?;
     Ok(serde_json::to_value(DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?)
 }
 

@@ -24,6 +24,7 @@ pub fn environment(environment: &Environment) -> env::Environment {
         spec: Some(env::EnvironmentSpec {
             namespace: environment.namespace.clone(),
             image: Some(source),
+            template_id: environment.template.clone().unwrap_or_default(),
             ..Default::default()
         }),
         resolved_spec: Some(env::ResolvedEnvironmentSpec {
@@ -56,8 +57,6 @@ pub fn status(record: &Record) -> pb::RunStatus {
 
 pub fn run(record: &Record, config: &Config) -> pb::Run {
     let (ending, environment) = (record.ending(), record.environment().map(environment).unwrap_or_default());
-    let kept_ms =
-        u64::try_from(record.keep_output().unwrap_or(config.retention.time).as_millis()).unwrap_or(0);
     pb::Run {
         id: record.id.clone(),
         allocation_id: record.allocation_id().into(),
@@ -77,8 +76,15 @@ pub fn run(record: &Record, config: &Config) -> pb::Run {
         node_id: config.node_id.clone(),
         environment_spec: environment.spec,
         resolved_environment_spec: environment.resolved_spec,
-        output_expires_at: ending.map(|_| timestamp(record.updated_ms + kept_ms)),
+        output_expires_at: output_expiry(record, config),
+        rootfs_snapshot: crate::outputs::snapshot(record),
     }
+}
+
+pub fn output_expiry(record: &Record, config: &Config) -> Option<prost_types::Timestamp> {
+    let kept_ms =
+        u64::try_from(record.keep_output().unwrap_or(config.retention.time).as_millis()).unwrap_or(0);
+    record.ending().map(|_| timestamp(record.updated_ms + kept_ms))
 }
 
 pub fn diagnostic_code(ending: Option<&Ending>) -> i32 {

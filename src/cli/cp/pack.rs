@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tar::{Builder, EntryType};
 
-use crate::tar_entry::TarEntry;
+use image::tar_entry::TarEntry;
 
 /// No link is followed. Sockets and devices are left out.
 pub fn pack(source: &Path, name: &Path, tar: impl Write) -> Result<()> {

@@ -41,7 +41,10 @@ impl FromStr for Filter {
             ("status" | "state", "CREATED" | "STARTING") => Self::Status("STARTING"),
             ("status" | "state", "RUNNING" | "ACTIVE") => Self::Status("ACTIVE"),
             ("status" | "state", "EXITED" | "STOPPED") => Self::Status("STOPPED"),
-            ("status" | "state", _) => return Err(unknown(value, &["created", "running", "exited"])),
+            ("status" | "state", "PAUSED") => Self::Status("PAUSED"),
+            ("status" | "state", _) => {
+                return Err(unknown(value, &["created", "running", "paused", "exited"]));
+            }
             ("exited", _) => Self::Exited(value.parse().map_err(|_| "exited takes an exit code")?),
             ("reason", reason) if EndReason::VARIANTS.contains(&reason) => Self::Reason(reason.into()),
             ("reason", _) => return Err(unknown(value, EndReason::VARIANTS)),
@@ -65,6 +68,7 @@ impl Filter {
             Self::Name(pattern) => row.name.as_ref().is_some_and(|name| is_named(name, pattern)),
             Self::Id(start) => row.id.starts_with(start),
             Self::Ancestor(image) => Reference::canonical(&row.image) == *image,
+            Self::Status("PAUSED") => row.paused,
             Self::Status(state) => row.state == *state,
             Self::Exited(code) => row.exit_code == Some(*code),
             Self::Reason(reason) => row.reason.as_ref() == Some(reason),

@@ -1,24 +1,17 @@
 //! The flags of `holdfast run`, and the request that they come to.
 
-use std::{collections::BTreeMap, ffi::OsString, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use base::{
-    encoding,
-    quantity::{parse_bytes, parse_cpu},
-    text::quoted,
-};
+use base::{encoding, quantity::parse_bytes};
 use clap::Args;
 use model::{
     image::Reference,
-    policy::Policy,
     sandbox::{
-        Amounts, Lifetime, Request, Setup, lifetime,
+        Request, Setup,
         mounts::{HOST_PREFIX, Wanted},
     },
 };
-
-use wire::labels::{self, Labels};
 
 use super::{
     env_file,
@@ -26,7 +19,8 @@ use super::{
 };
 use crate::cli::{
     input::InputFlags,
-    policy_flags::{PolicyFlags, each},
+    policy_flags::each,
+    terms::{Terms, limit},
 };
 
 // Those that `exec` has too.
@@ -73,12 +67,6 @@ pub struct Arguments {
     /// Print the sandbox's id once it runs, and leave it running
     #[arg(short, long)]
     pub detach: bool,
-    /// A name that works wherever its id does
-    #[arg(long)]
-    name: Option<String>,
-    /// A label that `ps` shows and filters by
-    #[arg(short, long, value_name = "KEY[=VALUE]")]
-    label: Vec<String>,
     #[command(flatten)]
     pub input: InputFlags,
     #[command(flatten)]
@@ -95,9 +83,6 @@ pub struct Arguments {
     /// Use the node's own network, with no policy, if sandbox.allow_host_network allows it
     #[arg(long)]
     host_network: bool,
-    /// none is the same as --deny-all; bridge is the default
-    #[arg(long, alias = "net", value_name = "none|bridge", value_parser = is_no_network)]
-    network: Option<bool>,
     /// Its host name [default: its id]
     #[arg(long, value_name = "NAME")]
     hostname: Option<String>,
@@ -114,47 +99,18 @@ pub struct Arguments {
     #[arg(long)]
     allow_new_privileges: bool,
 
-    /// Kill it this long after its start, such as 90s or 2h; 0 is no limit [default: the node's, none]
-    #[arg(long, value_name = "TIME", value_parser = lifetime::parse, help_heading = "Lifetime")]
-    timeout: Option<Duration>,
-    /// Kill it after this long with no command, file call or reader of its output [default: the node's, none]
-    #[arg(long, value_name = "TIME", value_parser = lifetime::parse, help_heading = "Lifetime")]
-    idle_timeout: Option<Duration>,
-    /// Keep its files after its end, for `holdfast cp`, until `holdfast rm` or the end of retention
-    #[arg(long, conflicts_with_all = ["remove", "read_only"], help_heading = "Lifetime")]
-    keep_files: bool,
-    /// Remove its record and its output when it ends
-    #[arg(long = "rm", help_heading = "Lifetime")]
-    pub remove: bool,
-
-    /// Hard memory limit, gVisor's own share included, such as 256Mi
-    #[arg(short, long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    memory: Option<String>,
-    /// Hard limit on what is written to the root, /tmp included [default: the node's, 256Mi]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    ephemeral_storage: Option<String>,
-    /// Hard CPU limit, such as 0.5 or 500m
-    #[arg(
-        long,
-        visible_alias = "cpus",
-        value_name = "CPUS",
-        help_heading = "Limits",
-        allow_hyphen_values = true
-    )]
-    cpu: Option<String>,
+    #[command(flatten)]
+    pub terms: Terms,
     /// Most processes and threads, from 8 to 65536 [default: the node's, 1024]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     pids_limit: Option<u32>,
     /// Make the root read-only; /tmp is then 64 MiB of memory
-    #[arg(long, help_heading = "Limits")]
+    #[arg(long, conflicts_with = "keep_files", help_heading = "Limits")]
     read_only: bool,
 
-    #[command(flatten)]
-    egress: PolicyFlags,
-
-    /// A registry reference, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR
+    /// A registry reference, snapshot:NAME, template:NAME, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR
     pub image: String,
-    /// Replaces the image's CMD
+    /// Replaces the image's CMD. With none, a checkpoint goes on where it was
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 
@@ -171,23 +127,6 @@ fn mount(text: &str) -> Result<Wanted, String> {
         None => super::anchored(image),
     };
     Ok(Wanted { image, target: target.into() })
-}
-
-fn is_no_network(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "none" => Ok(true),
-        "bridge" | "default" => Ok(false),
-        _ => Err(
-            "a sandbox has a network of its own; say what it may reach with --allow-domain or --allow-cidr",
-        ),
-    }
-}
-
-/// On the wire zero means "no limit", which is not what anyone who types it may rely on.
-fn limit(flag: &str, value: &Option<String>, parse: fn(&str) -> Result<u64, String>) -> Result<Option<u64>> {
-    let amount = each(flag, value, parse)?.pop();
-    ensure!(amount != Some(0), "{flag}: a limit cannot be zero; leave the flag out for the default");
-    Ok(amount)
 }
 
 impl Arguments {
@@ -211,25 +150,6 @@ impl Arguments {
         }
     }
 
-    pub fn labels(&self) -> Result<Labels> {
-        let label = |text: &str| match text.split_once('=').unwrap_or((text, "")) {
-            ("", _) => Err(format!("{} has no key", quoted(text))),
-            (key, _) if key.starts_with(labels::PREFIX) => {
-                Err(format!("{} is for the options of run", labels::PREFIX))
-            }
-            (key, value) => Ok((key.into(), value.into())),
-        };
-        Ok(each("--label", &self.label, label)?.into_iter().collect())
-    }
-
-    fn policy(&self) -> Result<Policy> {
-        match (self.network, self.egress.policy()?) {
-            (Some(true), Policy::Unrestricted | Policy::DenyAll) => Ok(Policy::DenyAll),
-            (Some(true), _) => bail!("--network none cannot be combined with a policy that allows anything"),
-            (_, policy) => Ok(policy),
-        }
-    }
-
     pub fn request(&self) -> Result<Request> {
         ensure!(
             !matches!(self.image.as_str(), "true" | "false"),
@@ -249,19 +169,10 @@ impl Arguments {
             cwd: self.flags.workdir.clone().unwrap_or_default(),
             user: self.flags.user.clone().unwrap_or_default(),
             read_only: self.read_only,
-            requests: Amounts::default(),
-            limits: Amounts {
-                cpu_milli: limit("--cpu", &self.cpu, parse_cpu)?,
-                memory_bytes: limit("--memory", &self.memory, parse_bytes)?,
-                storage_bytes: limit("--ephemeral-storage", &self.ephemeral_storage, parse_bytes)?,
-            },
             pids_limit: self.pids_limit,
-            policy: self.policy()?,
             extensions: each("--require", &self.require, str::parse)?,
             host_network: self.host_network,
             mounts: each("--mount", &self.mount, mount)?,
-            secret_paths: Vec::new(),
-            name: self.name.clone(),
             setup: Setup {
                 hostname: self.hostname.clone(),
                 hosts: each("--add-host", &self.add_host, str::parse)?,
@@ -269,9 +180,7 @@ impl Arguments {
                 no_init: !self.init,
                 allow_new_privileges: self.allow_new_privileges,
             },
-            lifetime: Lifetime { timeout: self.timeout, idle_timeout: self.idle_timeout },
-            keep_files: self.keep_files,
-            remove: self.remove,
+            ..self.terms.request()?
         })
     }
 }

@@ -42,7 +42,8 @@ const TIMED_OUT: u8 = 124;
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
-    let (request, own_labels) = (arguments.request()?, arguments.labels()?);
+    let request = arguments.request()?;
+    let (config, labels) = arguments.terms.encode(&request)?;
     let (input, secrets) = (arguments.input, &arguments.secrets);
     if !arguments.detach {
         input.check()?;
@@ -53,8 +54,6 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 
     // From here on there is something to clean up, so a signal no longer just ends the process.
     let mut interrupts = Interrupts::listen()?;
-    let (config, mut labels) = execution::encode(&request);
-    labels.extend(own_labels);
     let create = CreateRunRequest {
         environment_id: environment_id.clone(),
         config: Some(config),
@@ -83,7 +82,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
             terminal::print(&id).map(|()| 0)
         }
         Ok((run, verdict)) => {
-            if arguments.remove {
+            if arguments.terms.remove {
                 // The agent would do it in a moment, but the caller may look at once.
                 client.own_sandboxes().remove_sandbox(RemoveSandboxRequest { id, force: false }).await.ok();
             } else if run.status() == RunStatus::Failed && std::io::stderr().is_terminal() {

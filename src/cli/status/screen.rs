@@ -200,6 +200,13 @@ impl Screen {
             }
             if let Some(pool) = &status.warm_pool {
                 self.field("Warm pool", &warm_pool(pool));
+                for one in &pool.templates {
+                    let kind = if one.deny_all { ", deny-all" } else { "" };
+                    self.field(
+                        "Template",
+                        &format!("{}{kind}: {} of {} ready", one.name, one.ready, one.size),
+                    );
+                }
             }
             if status.draining {
                 self.paragraph(

@@ -13,7 +13,7 @@ use super::{
     Place,
     grants::{Applicant, Authorization, Challenge, Grant, Scope},
     login::{self, Login},
-    session::{MAX_REPLY_BYTES, Session},
+    session::{Access, MAX_REPLY_BYTES, Session},
 };
 
 /// What the distribution specification assumes of a token that does not say.
@@ -48,7 +48,8 @@ impl Session<'_> {
         }
         let given = self.puller.credentials.map(|given| given.stored(place)).transpose()?.flatten();
         let is_given = given.is_some();
-        let login = if is_given { given } else { login::find(place, settings.auth_file.as_deref())? };
+        let only_given = is_given || self.puller.access == Access::Push { with_the_nodes_logins: false };
+        let login = if only_given { given } else { login::find(place, settings.auth_file.as_deref())? };
         Ok(Applicant { host, login, is_given })
     }
 
@@ -71,7 +72,8 @@ impl Session<'_> {
                     realm.scheme() == "https" || url.scheme() == "http",
                     "the registry's token service does not use HTTPS"
                 );
-                let mut fields = vec![("scope", format!("repository:{}:pull", place.repository))];
+                let actions = if self.puller.access == Access::Pull { "pull" } else { "pull,push" };
+                let mut fields = vec![("scope", format!("repository:{}:{actions}", place.repository))];
                 fields.extend(service.clone().map(|service| ("service", service)));
                 let request = self.token_request(realm, fields, login);
                 let (token, expires) = self.fetch_token(request, &applicant).context("its token service")?;
@@ -125,6 +127,21 @@ impl Session<'_> {
         let (host, file) = (&applicant.host, login::file(self.puller.settings.auth_file.as_deref()));
         let (file, said) =
             (file.display(), complaint.map(|said| format!(" (it says: {said})")).unwrap_or_default());
+        if let Access::Push { with_the_nodes_logins } = self.puller.access {
+            let whose = if with_the_nodes_logins && !applicant.is_given {
+                format!("in {file}")
+            } else {
+                "in the request".into()
+            };
+            return match applicant.login {
+                Some(_) => {
+                    anyhow!("the credentials for {host} {whose} may not push there, or have expired{said}")
+                }
+                None => {
+                    anyhow!("the registry asks for a login, and there are no credentials for {host} {whose}")
+                }
+            };
+        }
         match applicant.login {
             Some(_) if applicant.is_given => anyhow!(
                 "the registry has no such image, or does not take the request's credentials for {host}, which may have expired{said}"

@@ -1,4 +1,4 @@
-//! A registry as a source.
+//! A registry as a source, and as the place that a snapshot is pushed to.
 //!
 //! The requests are made here and not by oci-client, which reads manifests and tokens of any size
 //! into memory, hides why a token was refused, and cannot renew one in the middle of a pull.
@@ -8,6 +8,7 @@ mod download;
 mod grants;
 mod login;
 mod place;
+mod push;
 mod session;
 mod trust;
 
@@ -21,7 +22,7 @@ use oci_spec::distribution::Reference;
 pub use place::Place;
 use reqwest::{Method, StatusCode};
 use session::Session;
-pub use session::{Puller, Unreachable};
+pub use session::{Access, Puller, Unreachable};
 
 use crate::{
     manifest::{MAX_DOCUMENT_BYTES, read_document},

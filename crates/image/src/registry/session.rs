@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use base::{random, text::one_line};
 use host::proxy;
 use model::{config, image::DOCKER_HUB};
-use reqwest::{Client, Method, Response, StatusCode, Url, header};
+use reqwest::{Body, Client, Method, RequestBuilder, Response, StatusCode, Url, header};
 use tokio::{runtime::Handle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -50,10 +50,20 @@ impl From<reqwest::Error> for Unreachable {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Pull,
+    /// The node's own logins are not for every client to write with.
+    Push {
+        with_the_nodes_logins: bool,
+    },
+}
+
 /// What one pull brings to each registry that it tries.
 #[derive(Clone, Copy)]
 pub struct Puller<'a> {
     pub settings: &'a config::Images,
+    pub access: Access,
     /// From the request, which come before the node's own.
     pub credentials: Option<&'a DockerConfig>,
     /// Those of earlier pulls.
@@ -192,13 +202,10 @@ impl<'a> Session<'a> {
             if offset > 0 {
                 request = request.header(header::RANGE, format!("bytes={offset}-"));
             }
-            // reqwest drops it on a redirect to another host, such as a blob's store.
-            let request = match self.grant_for(url).as_ref().map(|grant| &grant.authorization) {
-                Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
-                Some(Authorization::Bearer(token)) => request.bearer_auth(token),
-                None => request,
-            };
-            self.wait(request.send())
+            if method == Method::POST {
+                request = request.header(header::CONTENT_LENGTH, 0);
+            }
+            self.wait(self.authorized(request, url).send())
         };
         let no_tls = |error: &anyhow::Error| {
             error.downcast_ref().is_some_and(|failure: &Unreachable| failure.pause.is_some())
@@ -227,7 +234,23 @@ impl<'a> Session<'a> {
         Ok(response)
     }
 
-    fn url(&self, path: &str) -> Result<Url> {
+    /// reqwest drops the header on a redirect to another host, such as a blob's store.
+    fn authorized(&self, request: RequestBuilder, url: &Url) -> RequestBuilder {
+        match self.grant_for(url).as_ref().map(|grant| &grant.authorization) {
+            Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
+            Some(Authorization::Bearer(token)) => request.bearer_auth(token),
+            None => request,
+        }
+    }
+
+    /// A registry is silent for as long as it receives, so only the limit on the whole transfer applies.
+    pub(super) fn put(&self, url: &Url, media_type: &str, bytes: u64, body: Body) -> Result<()> {
+        let request = self.client.put(url.clone()).header(header::CONTENT_TYPE, media_type);
+        let request = self.authorized(request.header(header::CONTENT_LENGTH, bytes).body(body), url);
+        self.judged(self.within_the_pull(request.send())?.map_err(Unreachable::from)?).map(drop)
+    }
+
+    pub(super) fn url(&self, path: &str) -> Result<Url> {
         let scheme = if self.is_plain.get() { "http" } else { "https" };
         Ok(Url::parse(&format!("{scheme}://{}/v2/{}/{path}", self.authority, self.place.repository))?)
     }

@@ -93,6 +93,8 @@ pub struct Ledger {
     identity: Identity,
     /// Every key but the derived ones.
     entries: BTreeMap<Key, Entry>,
+    /// Those that a sandbox proves after the node is ready, on both runsc and the mount.
+    late: Vec<Key>,
 }
 
 impl Ledger {
@@ -100,7 +102,15 @@ impl Ledger {
         let probed = Platform::ALL.into_iter().filter(|platform| platform.needs().is_empty()).map(Key::from);
         let entries =
             probed.chain(extensions).map(|key| (key, Entry { at: uptime, state: State::Unanswered }));
-        Self { identity, entries: entries.collect() }
+        Self { identity, entries: entries.collect(), late: Vec::new() }
+    }
+
+    pub fn with_late(mut self, keys: impl IntoIterator<Item = Key>, uptime: Duration) -> Self {
+        self.late.extend(keys);
+        self.entries.extend(
+            self.late.iter().map(|key| (key.clone(), Entry { at: uptime, state: State::Unanswered })),
+        );
+        self
     }
 
     pub fn identity(&self) -> &Identity {
@@ -114,7 +124,12 @@ impl Ledger {
     /// Withdraws whatever was found on things that have since been replaced.
     pub fn set_identity(&mut self, identity: Identity, uptime: Duration) {
         for (key, entry) in &mut self.entries {
-            if !self.identity.carries_over(&identity, key) && !matches!(entry.state, State::Unanswered) {
+            let is_replaced = if self.late.contains(key) {
+                self.identity != identity
+            } else {
+                !self.identity.carries_over(&identity, key)
+            };
+            if is_replaced && !matches!(entry.state, State::Unanswered) {
                 *entry = Entry { at: uptime, state: State::Stale };
             }
         }
@@ -124,10 +139,12 @@ impl Ledger {
     /// Takes in a finding. One that was made under a replaced identity is dropped.
     pub fn record(&mut self, key: &Key, finding: Finding, made_under: &Identity, uptime: Duration) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        if !made_under.carries_over(&self.identity, key) {
+        let is_late = self.late.contains(key);
+        if !made_under.carries_over(&self.identity, key) || (is_late && *made_under != self.identity) {
             return;
         }
-        let needs_two = matches!(finding, Finding::Proven(_)) && key.provider() != Provider::RunscSelfTest;
+        let needs_two =
+            matches!(finding, Finding::Proven(_)) && key.provider() != Provider::RunscSelfTest && !is_late;
         let fresh = !entry.expired(key, uptime);
         let state = match entry.state {
             _ if !needs_two => State::Found(finding),
@@ -144,7 +161,7 @@ impl Ledger {
     pub fn snapshot(&self, now: Now) -> Snapshot {
         let mut snapshot = Snapshot {
             collected_at: now.wall,
-            ready: self.entries.keys().all(|key| self.has_answered(key)),
+            ready: self.entries.keys().all(|key| self.has_answered(key) || self.late.contains(key)),
             observations: self.entries.iter().map(|(key, entry)| self.observe(key, entry, now)).collect(),
         };
         let derived = Platform::ALL.into_iter().filter(|platform| !platform.needs().is_empty());
@@ -198,6 +215,8 @@ impl Ledger {
             seen: fault.seen,
             mend: fault.mend,
             cause,
+            is_late: self.late.contains(key),
+            is_pending: matches!(entry.state, State::Unanswered | State::Stale),
         }
     }
 }
@@ -216,6 +235,8 @@ fn derive(platform: Platform, probed: &Snapshot) -> Observation {
         seen: format!("follows from {}", names.join(" and ")),
         mend: missing.map(|need| format!("mend {} first", need.name())).unwrap_or_default(),
         cause: missing.map(|need| Key::from(*need)),
+        is_late: false,
+        is_pending: false,
     }
 }
 
@@ -293,6 +314,19 @@ pub(super) mod tests {
         let mut bench = Bench::new();
         Platform::ALL.into_iter().for_each(|platform| bench.fail(0, platform));
         assert!(bench.snapshot(0).ready);
+    }
+
+    #[test]
+    fn a_late_capability_delays_nothing_and_goes_with_runsc() {
+        let key: Key = "example.com/checkpoint=true".parse().unwrap();
+        let mut bench = Bench(Bench::new().0.with_late([key.clone()], Duration::ZERO));
+        Platform::ALL.into_iter().for_each(|platform| bench.pass(0, platform));
+        assert!(bench.snapshot(0).ready && !bench.snapshot(0).has(key.clone()));
+        for (made_on, installed, counts) in [(0, 0, true), (0, 1, false), (1, 1, true)] {
+            bench.0.set_identity(identity(0, installed), Duration::ZERO);
+            bench.0.record(&key, Finding::Proven("worked".into()), &identity(0, made_on), Duration::ZERO);
+            assert_eq!(bench.snapshot(0).has(key.clone()), counts);
+        }
     }
 
     #[test]

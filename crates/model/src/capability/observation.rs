@@ -68,6 +68,10 @@ pub struct Observation {
     pub mend: String,
     /// The capability whose own failure this one follows from.
     pub cause: Option<Key>,
+    /// It is tested after the node is ready, and no running sandbox relies on it.
+    pub is_late: bool,
+    /// Its test has yet to give an answer for the machine as it is now.
+    pub is_pending: bool,
 }
 
 impl Observation {

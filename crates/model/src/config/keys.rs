@@ -8,12 +8,12 @@ use base::{
     text::printable,
 };
 
-use super::{Config, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, values as v};
+use super::{Config, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, templates, values as v};
 use crate::capability::Extension;
 
 type Setter = fn(&mut Config, &Node) -> Result<(), InputError>;
 
-/// `"key" => field.path = how(parser)`, where `how` is a reading method of [`Node`].
+/// `"key" => field.path = how(parser)`, where `how` is a reading method of [`Node`], or `table` for a parser of the whole node.
 macro_rules! keys {
     ($($key:literal => $($field:ident).+ = $how:ident($parse:expr),)*) => {
         &[$(($key, |config, node| {
@@ -22,6 +22,7 @@ macro_rules! keys {
         })),*]
     };
     (@value $node:ident read $parse:expr) => { $node.read($parse)? };
+    (@value $node:ident table $parse:expr) => { $parse($node)? };
     (@value $node:ident $how:ident $parse:expr) => { $node.$how($parse)?.into_iter().collect() };
 }
 
@@ -58,6 +59,9 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "warm_pool.memory" => warm_pool.memory = read(v::optional(v::size(MIN_MEMORY_LIMIT))),
     "warm_pool.ephemeral_storage" => warm_pool.ephemeral_storage = read(v::optional(v::size(MIN_STORAGE_LIMIT))),
     "warm_pool.cpu" => warm_pool.cpu = read(v::optional(parse_cpu)),
+    "templates" => templates = table(templates::read),
+    "snapshots.enabled" => snapshots.enabled = read(v::flag),
+    "snapshots.max_size" => snapshots.max_size = read(v::optional(v::size(MIB))),
     "retention.time" => retention.time = read(v::duration),
     "retention.size" => retention.size = read(v::size(MIB)),
     "images.max_unpacked_size" => images.max_unpacked_size = read(v::size(MIB)),

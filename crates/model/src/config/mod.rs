@@ -3,6 +3,7 @@
 mod control_plane;
 mod keys;
 mod settings;
+mod templates;
 mod values;
 
 use std::{
@@ -21,14 +22,16 @@ use ipnet::Ipv4Net;
 pub use keys::{misspelt_variables, variables};
 pub use settings::{
     Api, Capacity, CapacityGroup, Config, Images, Kubernetes, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Network,
-    Retention, Sandbox, TimeLimit, WarmPool,
+    Retention, Sandbox, Snapshots, TimeLimit, WarmPool,
 };
+pub use templates::{TEMPLATE_PREFIX, Template};
 pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen_address, time_limit};
 
 use crate::{
     capability::{Extension, Key, MAX_EXTENSIONS, Platform},
     dialect::Dialect,
     image::Reference,
+    snapshot::Feature,
 };
 
 pub const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
@@ -98,6 +101,8 @@ impl Config {
                 idle_timeout: TimeLimit::default(),
             },
             warm_pool: WarmPool::default(),
+            templates: BTreeMap::new(),
+            snapshots: Snapshots { enabled: true, max_size: None },
             retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
             images: Images {
                 max_unpacked_size: 32 * GIB,
@@ -154,7 +159,8 @@ impl Config {
                 format!("{name} is given twice, or is one that the agent probes itself"),
             ));
         }
-        let unknown = |key: &&Key| matches!(key, Key::Extension(wanted) if !self.all_extensions().any(|own| own == wanted));
+        let known: Vec<_> = self.all_extensions().cloned().chain(self.snapshot_capabilities()).collect();
+        let unknown = |key: &&Key| matches!(key, Key::Extension(wanted) if !known.contains(wanted));
         if let Some(key) = self.required_capabilities.iter().find(unknown) {
             return Err(("required_capabilities", format!("{key} is not among this node's extensions")));
         }
@@ -193,6 +199,25 @@ impl Config {
         self.nested_virtualization.name().split('/').next().unwrap_or_default()
     }
 
+    /// The extension that stands for `feature`, or why this node has none.
+    pub fn capability_for(&self, feature: Feature) -> Result<Extension, String> {
+        let own = Extension::new(&format!("{}/{}", self.domain(), feature.name()), "true")?;
+        if !self.snapshots.enabled {
+            Err("snapshots.enabled is false on this node".into())
+        } else if self.all_extensions().count() + Feature::ALL.len() > MAX_EXTENSIONS {
+            Err("this node has so many extensions that a report has no room for those of snapshots".into())
+        } else if self.extensions.iter().any(|declared| declared.name() == own.name()) {
+            Err(format!("the setting extensions has taken the name {}; take it out there", own.name()))
+        } else {
+            Ok(own)
+        }
+    }
+
+    pub fn snapshot_capabilities(&self) -> impl Iterator<Item = Extension> {
+        Feature::ALL.into_iter().filter_map(|feature| self.capability_for(feature).ok())
+    }
+
+    /// Those that are answered before the node is ready.
     pub fn all_extensions(&self) -> impl Iterator<Item = &Extension> {
         self.extensions.iter().chain([&self.nested_virtualization])
     }
@@ -263,6 +288,12 @@ mod tests {
                 "[warm_pool]\nsize = 1\nimage = 'a'\ncpu = '1m'",
                 "c.toml:4: warm_pool.cpu: a CPU limit runs from",
             ),
+            ("[templates.a]\nwarm = 1", "c.toml:1: templates.a: it needs an image"),
+            (
+                "[templates.a]\nimage = 'a'\nwram = 1",
+                "c.toml:3: unknown key \"wram\"; did you mean \"warm\"?",
+            ),
+            ("[templates.'a b']\nimage = 'a'", "c.toml:1: templates.a b: the name"),
             ("state_dir = 'here'", "c.toml:1: state_dir: \"here\" must be an absolute path"),
             (
                 "[network]\nsandbox_cidr = '198.18.0.0/16'",
@@ -308,7 +339,8 @@ mod tests {
     #[test]
     fn the_manual_lists_every_key() {
         let manual = include_str!("../../../../docs/configuration.md");
-        for (key, _) in keys::KEYS {
+        let of_templates = templates::KEYS.map(|key| format!("templates.NAME.{key}"));
+        for key in keys::KEYS.iter().map(|(key, _)| *key).chain(of_templates.iter().map(String::as_str)) {
             assert!(manual.contains(&format!("| `{key}` |")), "{key}");
         }
     }

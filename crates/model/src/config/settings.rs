@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration}
 use base::quantity::{GIB, MIB};
 use ipnet::Ipv4Net;
 
-use super::ControlPlane;
+use super::{ControlPlane, Template};
 use crate::{
     capability::{Extension, Key},
     dialect::Dialect,
@@ -72,6 +72,12 @@ pub struct WarmPool {
     pub memory: Option<u64>,
     pub ephemeral_storage: Option<u64>,
     pub cpu: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Snapshots {
+    pub enabled: bool,
+    pub max_size: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -145,6 +151,8 @@ pub struct Config {
     pub capacity_group: CapacityGroup,
     pub sandbox: Sandbox,
     pub warm_pool: WarmPool,
+    pub templates: BTreeMap<String, Template>,
+    pub snapshots: Snapshots,
     pub retention: Retention,
     pub images: Images,
     pub network: Network,

@@ -26,6 +26,9 @@ pub struct Image {
     /// Of its manifest where it has one.
     pub digest: String,
     pub defaults: Defaults,
+    /// For a snapshot, the snapshots whose layers lie on the cached tree, from the top down. The first is itself.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<String>,
 }
 
 /// How the image asks to be run.

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use base::text::quoted;
 
+use crate::snapshot;
+
 const LOCAL_FORMS: [&str; 4] = ["oci", "oci-archive", "docker-archive", "rootfs"];
 
 #[derive(Debug, Clone)]
@@ -13,6 +15,8 @@ pub enum Reference {
     OciArchive(PathBuf, Option<String>),
     DockerArchive(PathBuf, Option<String>),
     Rootfs(PathBuf),
+    /// By its name or its id.
+    Snapshot(String),
 }
 
 fn local_form(text: &str) -> Option<(&str, &str)> {
@@ -23,6 +27,9 @@ impl Reference {
     /// `exists` settles where a path ends and a tag begins, since both may hold colons.
     pub fn parse(text: &str, exists: impl Fn(&Path) -> bool) -> Result<Self, String> {
         let text = text.trim();
+        if let Some(name) = text.strip_prefix(snapshot::PREFIX) {
+            return Ok(Self::Snapshot(name.into()));
+        }
         let Some((form, rest)) = local_form(text) else { return registry(text).map(Self::Registry) };
         if !rest.starts_with('/') {
             return Err(format!("{form}: must be followed by a path, which the agent needs to be absolute"));
@@ -65,8 +72,7 @@ impl Reference {
 }
 
 fn registry(text: &str) -> Result<oci_spec::distribution::Reference, String> {
-    let forms =
-        "write NAME[:TAG|@DIGEST], oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR";
+    let forms = "write NAME[:TAG|@DIGEST], snapshot:NAME, oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or rootfs:DIR";
     if text.starts_with(['/', '.']) {
         return Err(format!("{} looks like a path; {forms}", quoted(text)));
     }

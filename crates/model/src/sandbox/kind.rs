@@ -20,6 +20,9 @@ pub struct Environment {
     /// That of the client which made it or, in a sandbox's record, of the one which made the sandbox.
     #[serde(default)]
     pub dialect: Dialect,
+    /// Whose limits its runs get, unless they give their own.
+    #[serde(default)]
+    pub template: Option<String>,
 }
 
 /// The part of a record that only an allocation has.

@@ -5,6 +5,7 @@ pub mod lease;
 pub mod lifetime;
 pub mod mounts;
 pub mod outbox;
+pub mod outputs;
 mod phase;
 mod record;
 pub mod retention;
@@ -20,6 +21,7 @@ pub use record::Record;
 pub use setup::Setup;
 pub use spec::{
     Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Request, SYSTEM_PATH, Spec, check_command,
+    check_name,
 };
 pub use usage::Usage;
 pub use verdict::{BootFault, Exit};

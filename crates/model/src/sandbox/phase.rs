@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Usage;
+use super::{
+    Usage,
+    outputs::{RootSnapshot, Sealed},
+};
 
 /// The discriminants are the wire's numbers.
 #[derive(
@@ -37,6 +40,7 @@ pub enum EndReason {
     DeletedByControlPlane,
     EnforcementLost,
     StartFailed,
+    Checkpointed,
     /// Its end was not seen, or a later build has a name for it.
     #[serde(other)]
     Unknown,
@@ -49,9 +53,10 @@ impl EndReason {
             Self::Exited | Self::StorageFull | Self::Unknown => Diagnostic::ProcessExited,
             Self::MemoryLimitExceeded => Diagnostic::MemoryLimitExceeded,
             Self::Timeout | Self::IdleTimeout | Self::LeaseExpired => Diagnostic::ExecutionLeaseExpired,
-            Self::ClosedByClient | Self::StoppedByOperator | Self::DeletedByControlPlane => {
-                Diagnostic::OperatorForceTerminated
-            }
+            Self::ClosedByClient
+            | Self::StoppedByOperator
+            | Self::DeletedByControlPlane
+            | Self::Checkpointed => Diagnostic::OperatorForceTerminated,
             Self::EnforcementLost => Diagnostic::CapabilityEnforcementLost,
             Self::StartFailed => Diagnostic::RuntimeStartError,
         }
@@ -79,6 +84,11 @@ pub struct Ending {
     /// Its writable layer stays on the disk, and charged, for as long as its record does.
     #[serde(default)]
     pub has_files: bool,
+    /// One for each that was declared; none if its root was gone by then.
+    #[serde(default)]
+    pub outputs: Vec<Sealed>,
+    #[serde(default)]
+    pub snapshot: Option<RootSnapshot>,
 }
 
 impl Ending {

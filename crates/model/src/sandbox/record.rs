@@ -139,6 +139,16 @@ impl Record {
         self.image().into_iter().chain(self.mounts.iter().filter_map(Mount::image))
     }
 
+    /// The snapshots whose layers its root is on, from the top down.
+    pub fn layers(&self) -> &[String] {
+        self.image().map_or(&self.spec.request.test_layers, |image| &image.layers)
+    }
+
+    /// The snapshot whose memory it goes on from.
+    pub fn restored_from(&self) -> Option<&String> {
+        self.layers().first().filter(|_| self.spec.request.restore == Some(true))
+    }
+
     pub fn ending(&self) -> Option<&Ending> {
         if let Phase::Stopped(ending) = &self.phase { Some(ending) } else { None }
     }

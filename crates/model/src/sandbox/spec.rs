@@ -6,7 +6,7 @@ use base::{quantity::format_bytes, random, text::quoted};
 use guest::protocol::{SecretFile, Size, Workload};
 use serde::{Deserialize, Serialize};
 
-use super::{Lifetime, Setup, mounts};
+use super::{Lifetime, Setup, mounts, outputs::Declared};
 use crate::{
     capability::{Extension, Key, Platform, admission::Resources},
     cgroup,
@@ -29,6 +29,17 @@ pub struct Amounts {
     pub cpu_milli: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub storage_bytes: Option<u64>,
+}
+
+impl Amounts {
+    /// With each that is absent taken from `defaults`.
+    pub fn or(self, defaults: Self) -> Self {
+        Self {
+            cpu_milli: self.cpu_milli.or(defaults.cpu_milli),
+            memory_bytes: self.memory_bytes.or(defaults.memory_bytes),
+            storage_bytes: self.storage_bytes.or(defaults.storage_bytes),
+        }
+    }
 }
 
 /// Empty and absent fields are filled in from the image and the node's settings.
@@ -64,6 +75,19 @@ pub struct Request {
     /// Its record goes as soon as it has ended and been read.
     #[serde(default)]
     pub remove: bool,
+    /// Whether it goes on from its snapshot's memory. Unless that is said, it does if it is given no command.
+    #[serde(default)]
+    pub restore: Option<bool>,
+    #[serde(default)]
+    pub has_secret_env: bool,
+    #[serde(default)]
+    pub outputs: Vec<Declared>,
+    /// Its root becomes an environment if it succeeds.
+    #[serde(default)]
+    pub wants_snapshot: bool,
+    /// For a self-test, which has no image: the snapshots whose layers it is on.
+    #[serde(default)]
+    pub test_layers: Vec<String>,
 }
 
 /// What goes to the workload and is never stored. It has no `Debug`, so it cannot be logged.
@@ -103,6 +127,9 @@ impl Spec {
                 "files cannot be kept of a sandbox whose root is read-only, or which is removed at its end"
                     .into(),
             );
+        }
+        if request.read_only && !request.outputs.is_empty() {
+            return Err("outputs are read from the root, so it cannot be read-only".into());
         }
         if request.host_network && request.policy != Policy::Unrestricted {
             return Err("no egress policy can hold on the host's network".into());
@@ -242,7 +269,7 @@ impl Spec {
 }
 
 /// It must not be taken for an id, a flag, or the start of a path in `cp`.
-fn check_name(name: &str) -> Result<(), String> {
+pub fn check_name(name: &str) -> Result<(), String> {
     let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if !is_plain || name.len() > MAX_NAME_BYTES {
@@ -347,7 +374,13 @@ mod tests {
     fn the_entry_point_stays_only_when_asked() {
         let defaults =
             Defaults { entrypoint: vec!["entry".into()], cmd: vec!["cmd".into()], ..Defaults::default() };
-        let image = Image { id: String::new(), format: Format::Erofs, digest: String::new(), defaults };
+        let image = Image {
+            id: String::new(),
+            format: Format::Erofs,
+            digest: String::new(),
+            defaults,
+            layers: Vec::new(),
+        };
         let argv = |argv: &[&str], keep_entrypoint| {
             let argv = argv.iter().map(|word| word.to_string()).collect();
             spec(Request { argv, keep_entrypoint, ..Request::default() })

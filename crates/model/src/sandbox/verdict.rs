@@ -106,6 +106,7 @@ impl Record {
                 EndReason::IdleTimeout => {
                     format!("it had no call for its idle timeout of {}", length(idle_timeout))
                 }
+                EndReason::Checkpointed => "it was stopped at its checkpoint".into(),
                 EndReason::ClosedByClient => "its client closed it".into(),
                 EndReason::DeletedByControlPlane => "its allocation was deleted".into(),
                 _ => "it was stopped on request".into(),

@@ -40,6 +40,10 @@ impl Placed {
         Self { sandbox, is_guarded: false }
     }
 
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
     pub fn keep(mut self) -> Arc<Sandbox> {
         self.is_guarded = false;
         self.sandbox.clone()
@@ -192,7 +196,8 @@ impl Decider {
             }
             sandbox.dismissed.cancel();
         }
-        let miss = ready.first().and_then(|first| pool::difference(&first.record(), wanted));
+        // That of the pool which comes nearest.
+        let miss = ready.iter().filter_map(|one| pool::difference(&one.record(), wanted)).max();
         self.drivers.registry.counters.note_miss(miss.unwrap_or(Miss::NoneReady));
         None
     }
@@ -248,7 +253,10 @@ impl Decider {
         self.dismiss_until(facts, |room| room.committed.memory_bytes <= room.allocatable.memory_bytes);
     }
 
-    pub fn dismiss_pool(&self) {
-        self.drivers.registry.pooled().iter().for_each(|sandbox| sandbox.dismissed.cancel());
+    pub fn dismiss_pool(&self, pool: Option<&str>) {
+        let registry = &self.drivers.registry;
+        pool.map_or_else(|| registry.pooled(), |pool| registry.pooled_in(pool))
+            .iter()
+            .for_each(|sandbox| sandbox.dismissed.cancel());
     }
 }

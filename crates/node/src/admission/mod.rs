@@ -50,7 +50,8 @@ enum Message {
     Admit(Box<Request>),
     /// Is answered when every decision that was under way has been made.
     Barrier(oneshot::Sender<()>),
-    DismissPool,
+    /// The one with this id, or all of them.
+    DismissPool(Option<String>),
 }
 
 /// A place in the queue, which is given back if this is dropped.
@@ -82,7 +83,7 @@ async fn serve(
                 decision.send(decider.decide(&order, workload, &facts)).ok();
             }
             Message::Barrier(done) => _ = done.send(()),
-            Message::DismissPool => decider.dismiss_pool(),
+            Message::DismissPool(pool) => decider.dismiss_pool(pool.as_deref()),
         }
     }
 }
@@ -143,6 +144,7 @@ impl Admission {
     async fn submit(&self, mut place: Option<QueuePlace>, mut order: Order) -> Result<Placed, CreateError> {
         let (host, is_own) = (&self.decider.drivers.host, place.is_none());
         let handover = std::mem::take(&mut order.handover);
+        order.spec.request.has_secret_env |= !handover.secret_env.is_empty();
         let image = order.environment().map(|environment| &environment.image);
         let has_workload = !matches!(order.kind, Kind::Pool(_));
         let workload = has_workload.then(|| order.spec.workload(image, handover)).transpose();
@@ -219,8 +221,8 @@ impl Admission {
         Ok(())
     }
 
-    pub(crate) async fn dismiss_pool(&self) {
-        self.urgent.send(Message::DismissPool).await.ok();
+    pub(crate) async fn dismiss_pool(&self, pool: Option<&str>) {
+        self.urgent.send(Message::DismissPool(pool.map(String::from))).await.ok();
     }
 
     pub fn is_draining(&self) -> bool {

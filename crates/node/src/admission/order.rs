@@ -88,5 +88,7 @@ pub enum CreateError {
     )]
     Backlog(usize),
     #[error("{0:#}")]
+    Snapshot(anyhow::Error),
+    #[error("{0:#}")]
     Host(#[from] anyhow::Error),
 }

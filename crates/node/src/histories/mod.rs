@@ -43,8 +43,24 @@ struct Agent {
 
 fn environment() -> Environment {
     let (id, namespace, labels, reference, dialect, digest) = Default::default();
-    let image = Image { id: "image".into(), format: Format::Erofs, digest, defaults: Defaults::default() };
-    Environment { id, namespace, labels, reference, read_only: false, image, created_ms: 0, dialect }
+    let image = Image {
+        id: "image".into(),
+        format: Format::Erofs,
+        digest,
+        defaults: Defaults::default(),
+        layers: Vec::new(),
+    };
+    Environment {
+        id,
+        namespace,
+        labels,
+        reference,
+        read_only: false,
+        image,
+        created_ms: 0,
+        dialect,
+        template: None,
+    }
 }
 
 impl Agent {
@@ -177,7 +193,7 @@ impl Agent {
                 agent.admission.create_own(agent.spec(true), Kind::Pool(environment())).await.is_ok()
             })),
             (12, _) if suits_the_pool => {
-                drop(tokio::spawn(async move { agent.admission.dismiss_pool().await }))
+                drop(tokio::spawn(async move { agent.admission.dismiss_pool(None).await }))
             }
             (12, _) => drop(tokio::spawn(agent.self_test())),
             (13..16, Some(any)) if any.is_listed() => {

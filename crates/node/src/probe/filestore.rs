@@ -67,7 +67,7 @@ fn overlay_upper(dir: &Path) -> Result<String> {
         let lower = dir.join("lower");
         files::make_dir(&lower.join("tree"))?;
         ["tree/file", "changed"].into_iter().try_for_each(|name| files::write(&lower.join(name), "old"))?;
-        let overlay = Overlay::new(&[&lower], Some(dir))?;
+        let overlay = Overlay::new(std::slice::from_ref(&lower), Some(dir))?;
         let root = overlay.root();
         files::write(&root.join("changed"), "new")?;
         // Where directory entries have no type, whiteouts show through and this fails.
@@ -101,7 +101,7 @@ impl Filestore {
         };
         // Two lowers and no upper, so that this says nothing about the filestore as an upper.
         in_fresh(&dir, || {
-            let overlay = Overlay::new(&[&dir, &mounted], None)?;
+            let overlay = Overlay::new(&[dir.clone(), mounted.clone()], None)?;
             ensure!(
                 files::read(&overlay.root().join("file"))? == *content,
                 "a file in an EROFS image read back wrong"

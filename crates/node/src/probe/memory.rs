@@ -13,9 +13,9 @@ use super::{
 };
 
 /// Within the smallest reserve. The steps are small too, in case the limit does nothing.
-const LIMIT_MIB: usize = 96;
+pub const LIMIT_MIB: usize = 96;
 const WITHIN_MIB: usize = 16;
-const BEYOND_MIB: usize = 160;
+pub const BEYOND_MIB: usize = 160;
 
 pub async fn test(context: &Context) -> Finding {
     let limits = Amounts { memory_bytes: Some((LIMIT_MIB as u64) << 20), ..Amounts::default() };

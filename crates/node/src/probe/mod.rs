@@ -13,6 +13,7 @@ mod proofs;
 mod provider;
 mod self_tests;
 mod shared_ledger;
+mod snapshots;
 mod storage;
 mod target;
 mod trial;

@@ -1,4 +1,4 @@
-//! The four self-tests that need a sandbox. They run one at a time: at the start, after runsc or
+//! The self-tests that need a sandbox. They run one at a time: at the start, after runsc or
 //! the state's mount has changed, with a growing pause after a failure, and when a user's sandbox
 //! does not boot.
 
@@ -8,22 +8,47 @@ use std::{
 };
 
 use base::{Fault, blocking};
-use model::capability::{Finding, Identity, Platform};
+use model::{
+    capability::{Finding, Identity, Key, Platform},
+    snapshot::Feature,
+};
 
 use super::{
     egress, memory,
     provider::{Context, TICK, backoff},
-    storage,
+    snapshots, storage,
     trial::CHECK_RUNSC,
 };
 
+#[derive(Clone, Copy)]
+enum Test {
+    Of(Platform),
+    /// These wait until the node is ready.
+    Snapshot(Feature),
+}
+
 /// Each test, with the capability that it cannot pass without.
-const TESTS: [(Platform, Option<Platform>); 4] = [
-    (Platform::StorageSelfTest, None),
-    (Platform::MemorySelfTest, Some(Platform::MemoryController)),
-    (Platform::DnsSelfTest, Some(Platform::NetworkBridge)),
-    (Platform::StrictSelfTest, Some(Platform::NetworkBridge)),
+const TESTS: [(Test, Option<Platform>); 6] = [
+    (Test::Of(Platform::StorageSelfTest), None),
+    (Test::Of(Platform::MemorySelfTest), Some(Platform::MemoryController)),
+    (Test::Of(Platform::DnsSelfTest), Some(Platform::NetworkBridge)),
+    (Test::Of(Platform::StrictSelfTest), Some(Platform::NetworkBridge)),
+    (Test::Snapshot(Feature::Files), Some(Platform::StorageSelfTest)),
+    (Test::Snapshot(Feature::Memory), Some(Platform::StorageSelfTest)),
 ];
+
+impl Test {
+    /// `None` if it is not to run now.
+    fn key(self, context: &Context) -> Option<Key> {
+        match self {
+            Self::Of(platform) => Some(platform.into()),
+            Self::Snapshot(feature) if context.ledger.snapshot().ready => {
+                context.machine.config.capability_for(feature).ok().map(Key::Extension)
+            }
+            Self::Snapshot(_) => None,
+        }
+    }
+}
 
 /// A user whose sandboxes cannot boot must not keep the node testing itself.
 const SUSPICION_GAP: Duration = Duration::from_secs(60);
@@ -38,7 +63,7 @@ struct Failure {
 
 pub async fn run(context: Context) {
     let (ledger, mut changes) = (&context.ledger, context.ledger.changes());
-    let mut failures: BTreeMap<Platform, Failure> = BTreeMap::new();
+    let mut failures: BTreeMap<Key, Failure> = BTreeMap::new();
     let (mut slowest_pass, mut last_suspected) = (Duration::ZERO, None::<Instant>);
     while !context.stopping.is_cancelled() {
         if last_suspected.is_none_or(|at| at.elapsed() >= SUSPICION_GAP)
@@ -47,22 +72,24 @@ pub async fn run(context: Context) {
             look_into_suspicion(&context, LEAST_PATIENCE.max(5 * slowest_pass)).await;
             last_suspected = Some(Instant::now());
         }
-        for (test, prerequisite) in TESTS {
+        for (which, prerequisite) in TESTS {
+            let Some(test) = &which.key(&context) else { continue };
             let identity = ledger.identity();
             match prerequisite.map(|needed| (needed, ledger.works(needed))) {
                 Some((_, None)) => continue,
                 Some((needed, Some(false))) => {
-                    ledger.record(test, Finding::Blocked(needed), &identity);
+                    ledger.record(test.clone(), Finding::Blocked(needed), &identity);
                     context.proofs.withdraw(test);
-                    failures.remove(&test);
+                    failures.remove(test);
                     continue;
                 }
                 _ => {}
             }
-            let failure = failures.get(&test).filter(|failure| failure.under == identity);
+            let failure = failures.get(test).filter(|failure| failure.under == identity);
             let resting = failure.is_some_and(|failure| failure.at.elapsed() < backoff(failure.in_a_row));
             // A binary that was replaced and put back is the same, but its proofs were withdrawn.
-            let proven = context.proofs.standing(test, &identity).is_some() && !ledger.is_stale(test);
+            let proven =
+                context.proofs.standing(test.clone(), &identity).is_some() && !ledger.is_stale(test.clone());
             if proven || resting || context.stopping.is_cancelled() {
                 continue;
             }
@@ -72,21 +99,25 @@ pub async fn run(context: Context) {
                 break;
             };
             let began = Instant::now();
-            let finding = match test {
-                Platform::MemorySelfTest => memory::test(&context).await,
-                Platform::StorageSelfTest => storage::test(&context).await,
-                _ => egress::test_in_sandbox(&context, test).await,
+            let finding = match which {
+                Test::Of(Platform::MemorySelfTest) => memory::test(&context).await,
+                Test::Of(Platform::StorageSelfTest) => storage::test(&context).await,
+                Test::Of(platform) => egress::test_in_sandbox(&context, platform).await,
+                Test::Snapshot(feature) => snapshots::test(&context, feature).await,
             };
             if matches!(finding, Finding::Proven(_)) {
-                slowest_pass = slowest_pass.max(began.elapsed());
-                failures.remove(&test);
-                context.proofs.note(test, identity.clone());
+                if let Test::Of(_) = which {
+                    slowest_pass = slowest_pass.max(began.elapsed());
+                }
+                failures.remove(test);
+                context.proofs.note(test.clone(), identity.clone());
             } else {
                 context.proofs.withdraw(test);
-                failures.insert(test, Failure { under: identity.clone(), in_a_row, at: Instant::now() });
+                failures
+                    .insert(test.clone(), Failure { under: identity.clone(), in_a_row, at: Instant::now() });
             }
             if !context.stopping.is_cancelled() {
-                ledger.record(test, finding, &identity);
+                ledger.record(test.clone(), finding, &identity);
             }
         }
         context.stopping.run_until_cancelled(tokio::time::timeout(TICK, changes.changed())).await;
@@ -112,7 +143,7 @@ async fn look_into_suspicion(context: &Context, patience: Duration) {
     let withdraw = |fault: &Fault| {
         let proofs = context.proofs.withdraw_all();
         for (test, identity) in proofs.iter().filter(|_| !context.stopping.is_cancelled()) {
-            context.ledger.record(*test, Finding::Inconclusive(fault.clone()), identity);
+            context.ledger.record(test.clone(), Finding::Inconclusive(fault.clone()), identity);
         }
     };
     let mut test = std::pin::pin!(storage::test(context));

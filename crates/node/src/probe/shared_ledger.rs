@@ -33,7 +33,8 @@ fn identity(machine: &Machine, boot_id: String) -> Identity {
 impl SharedLedger {
     pub fn new(machine: &Machine) -> Result<Self> {
         let extensions = machine.config.all_extensions().cloned().map(Key::Extension);
-        let ledger = Ledger::new(identity(machine, facts::boot_id()?), extensions, clock::uptime());
+        let ledger = Ledger::new(identity(machine, facts::boot_id()?), extensions, clock::uptime())
+            .with_late(machine.config.snapshot_capabilities().map(Key::Extension), clock::uptime());
         Ok(Self {
             published: watch::Sender::new(ledger.snapshot(clock::now())),
             ledger: Mutex::new(ledger),
@@ -123,11 +124,14 @@ impl SharedLedger {
         self.published.send_if_modified(|before| {
             let pairs = before.observations.iter().zip(&snapshot.observations);
             let changed: Vec<_> = pairs
-                .filter(|(old, new)| (old.reason, &old.evidence) != (new.reason, &new.evidence))
+                .filter(|(old, new)| {
+                    (old.reason, &old.evidence, old.is_pending) != (new.reason, &new.evidence, new.is_pending)
+                })
                 .collect();
             // The first findings are told once, by the line that says that the agent is ready.
-            for (_, new) in changed.iter().filter(|_| before.ready) {
-                if new.cause.is_none() && new.key.provider() != Provider::Derived {
+            for (old, new) in changed.iter().filter(|_| before.ready) {
+                let is_first = old.is_pending && old.reason == Reason::ProbeError;
+                if !is_first && new.cause.is_none() && new.key.provider() != Provider::Derived {
                     let mut transitions = lock(&self.transitions);
                     transitions.push_back((clock::uptime(), (*new).clone()));
                     (transitions.len() > MAX_TRANSITIONS).then(|| transitions.pop_front());

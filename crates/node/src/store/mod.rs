@@ -116,8 +116,7 @@ impl Store {
         };
         if had_failed {
             // Only a write shows that writing works. This one changes nothing.
-            let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            connection.pragma_update(None, "user_version", version)?;
+            connection.pragma_update(None, "user_version", schema::version(&connection)?)?;
         }
         *open = Some(Open { connection, stamp: files::stamp_at(&self.path) });
         Ok(is_new || had_failed)
@@ -133,6 +132,11 @@ impl Store {
                 Fault::new(format!("cannot {doing} the database {}: {error}", self.path.display()), MEND);
             lock(&self.fault).insert(fault).clone().into()
         })
+    }
+
+    /// Brings the database to the format in which documents may name snapshots.
+    pub fn allow_snapshots(&self) -> Result<()> {
+        self.with("migrate", schema::migrate_fully)
     }
 
     pub fn put<D: Document>(&self, document: &D) -> Result<()> {

@@ -6,11 +6,17 @@ use anyhow::Result;
 use rusqlite::{Connection, ErrorCode};
 
 /// Entry `n` takes a database from format version `n` to `n + 1`. Released entries never change.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, document TEXT NOT NULL) STRICT;
     CREATE TABLE environments (id TEXT PRIMARY KEY, document TEXT NOT NULL) STRICT;
     CREATE TABLE image_references (id TEXT PRIMARY KEY, document TEXT NOT NULL) STRICT;
-"];
+",
+    // No row changes. From here on an image may have layers, which the first release would run a sandbox without.
+    "",
+];
+/// A database stays at this version until the first snapshot, so that a node which has none can be rolled back.
+const WITHOUT_SNAPSHOTS: usize = 1;
 pub const TABLES: [&str; 3] = ["sandboxes", "environments", "image_references"];
 
 #[derive(Debug, thiserror::Error)]
@@ -26,26 +32,34 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
     error.is::<Damaged>() || matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
-/// Creates the file or brings it to the current format, and checks it.
+/// Creates the file or opens it in any format up to the current, and checks it.
 pub fn open(path: &Path) -> Result<Connection> {
     // It holds workloads' environment variables. SQLite gives its side files the same mode.
     std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
-    let mut connection = Connection::open(path)?;
-    migrate(&mut connection, &MIGRATIONS)?;
-    verify(&connection).map(|()| connection)
-}
-
-fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<()> {
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    anyhow::ensure!(version as usize <= migrations.len(), TooNew(version));
+    let connection = Connection::open(path)?;
+    let version = version(&connection)?;
+    anyhow::ensure!(version as usize <= MIGRATIONS.len(), TooNew(version));
     // A commit survives a crash of the agent. A power cut may take the last ones, along with the
     // sandboxes that they describe.
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 256;
          PRAGMA journal_size_limit = 2097152; PRAGMA cache_size = -512;",
     )?;
-    for (reached, migration) in (1_u32..).zip(migrations).skip(version as usize) {
-        let transaction = connection.transaction()?;
+    migrate(&connection, &MIGRATIONS[..WITHOUT_SNAPSHOTS])?;
+    verify(&connection).map(|()| connection)
+}
+
+pub fn migrate_fully(connection: &Connection) -> rusqlite::Result<()> {
+    migrate(connection, &MIGRATIONS)
+}
+
+pub fn version(connection: &Connection) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+fn migrate(connection: &Connection, migrations: &[&str]) -> rusqlite::Result<()> {
+    for (reached, migration) in (1_u32..).zip(migrations).skip(version(connection)? as usize) {
+        let transaction = connection.unchecked_transaction()?;
         transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "user_version", reached)?;
         transaction.commit()?;
@@ -74,17 +88,17 @@ mod tests {
 
     #[test]
     fn a_migration_runs_once_and_one_that_fails_changes_nothing() {
-        let mut connection = Connection::open_in_memory().unwrap();
+        let connection = Connection::open_in_memory().unwrap();
         let first = "CREATE TABLE t (n); INSERT INTO t VALUES (1);";
         let state = |connection: &Connection| -> (u32, u32) {
             let sql = "SELECT n, user_version FROM t, pragma_user_version";
             connection.query_row(sql, [], |row| row.try_into()).unwrap()
         };
-        migrate(&mut connection, &[first]).unwrap();
-        assert!(migrate(&mut connection, &[first, "UPDATE t SET n = 7; NONSENSE;"]).is_err());
+        migrate(&connection, &[first]).unwrap();
+        assert!(migrate(&connection, &[first, "UPDATE t SET n = 7; NONSENSE;"]).is_err());
         assert_eq!(state(&connection), (1, 1));
         for _ in 0..2 {
-            migrate(&mut connection, &[first, "UPDATE t SET n = n + 1;"]).unwrap();
+            migrate(&connection, &[first, "UPDATE t SET n = n + 1;"]).unwrap();
         }
         assert_eq!(state(&connection), (2, 2));
     }

@@ -9,7 +9,7 @@ mod pump;
 use std::{
     os::{fd::BorrowedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Command, Stdio},
     time::Duration,
 };
 
@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 pub use base::features::Features;
 use base::{channel, files};
 use guest::protocol::{Workload, feature};
-use host::{cgroup::Group, mount, process::Watch, shortage};
+use host::{cgroup::Group, mount, process::Watch, shortage, tool};
 use model::sandbox::{BootFault, Exit};
 pub use process::run;
 use rustix::process::Pid;
@@ -26,6 +26,8 @@ use serde::{Deserialize, Serialize};
 const VERSION: u8 = 1;
 /// For gVisor to come up on a machine that is very busy, or emulated.
 pub const BOOT_TIME: Duration = Duration::from_secs(45);
+/// For the memory of the largest machine to come from a slow disk.
+const RESTORE_TIME: Duration = Duration::from_secs(30 * 60);
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 /// For a request that the agent can do without an answer to, and should not wait long for.
 const BRIEF_TIME: Duration = Duration::from_secs(1);
@@ -42,6 +44,11 @@ pub struct Launch {
     pub id: String,
     pub runsc: PathBuf,
     pub flags: Vec<String>,
+    #[serde(default)]
+    pub runsc_digest: Option<String>,
+    /// With this, gVisor boots empty, and the start restores it.
+    #[serde(default)]
+    pub restore: Option<Restore>,
     pub cgroup: Option<Group>,
     pub hide_sysctls: bool,
     pub refuse_barriers: bool,
@@ -54,6 +61,26 @@ pub struct Launch {
     pub max_output_bytes: u64,
     /// The time since boot at which the sandbox is killed, with or without an agent.
     pub lease_deadline: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Restore {
+    pub memory: PathBuf,
+    pub helper_features: Vec<String>,
+}
+
+impl Launch {
+    /// With the flags that come before a subcommand.
+    fn runsc(&self, shim: &Shim) -> Command {
+        let mut command = tool::bare_command(&self.runsc);
+        command.arg(format!("--root={}", shim.runsc_dir().display())).args(&self.flags);
+        // Older builds register each time that they start, three times in a row in a boot, and each time
+        // waits for an RCU grace period.
+        if self.refuse_barriers {
+            host::process::refuse_barrier_registration(&mut command);
+        }
+        command
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -71,6 +98,8 @@ enum Request {
         /// Each with its mode.
         secret_files: Vec<(u32, Vec<u8>)>,
     },
+    /// In place of `Start`, for a shim that was launched to restore.
+    Restore,
     /// Each comes with a session's two sockets, for the helper.
     Open,
     Attach,
@@ -167,14 +196,22 @@ impl Shim {
         self.0.join("runsc")
     }
 
-    fn root_flag(&self) -> String {
-        format!("--root={}", self.runsc_dir().display())
+    pub(crate) fn launch(&self) -> Result<Launch> {
+        Ok(serde_json::from_str(&files::read(&self.launch_file())?)?)
+    }
+
+    /// Runs a subcommand of runsc on its sandbox, and returns what that prints.
+    pub(crate) fn runsc(&self, arguments: &[&str], limit: Duration) -> Result<String> {
+        let launch = self.launch()?;
+        let (status, said) = tool::capture(launch.runsc(self).args(arguments).arg(&launch.id), "", limit)?;
+        anyhow::ensure!(status.success(), "runsc failed ({status}): {}", boot::summary(&said));
+        Ok(said)
     }
 
     pub fn spawn(&self, launch: &Launch, cgroup: Option<&Group>) -> Result<()> {
         files::make_dir(&self.output_dir())?;
         files::write(&self.launch_file(), serde_json::to_vec(launch)?)?;
-        let mut command = host::tool::own_command("shim");
+        let mut command = tool::own_command("shim");
         command
             .arg(&self.0)
             .stdin(channel::listen(&self.socket())?)
@@ -212,6 +249,11 @@ impl Shim {
         let request = if to_workload { Request::Attach } else { Request::Open };
         let called = channel::call::<Status>(&self.socket(), VERSION, &request, &sockets, ANSWER_TIME);
         called.map(drop).context("the sandbox's shim")
+    }
+
+    /// The start of a sandbox that goes on from a checkpoint.
+    pub fn restore(&self) -> Result<()> {
+        self.call(&Request::Restore, RESTORE_TIME + ANSWER_TIME).map(drop)
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {

@@ -49,9 +49,11 @@ struct State {
     timeout: Lease,
     has_timed_out: bool,
     is_killed: bool,
+    is_restoring: bool,
 }
 
 struct Shared {
+    shim: Shim,
     state: Mutex<State>,
     booted: Condvar,
     /// Held for a whole exchange with the helper.
@@ -66,7 +68,7 @@ struct Shared {
 /// Standard input is the listening control socket.
 pub fn run(dir: PathBuf) -> Result<()> {
     let shim = Shim(dir);
-    let launch: Launch = serde_json::from_str(&files::read(&shim.launch_file())?)?;
+    let launch = shim.launch()?;
     // Its blocks are taken now, so that the exit code is kept even if the disk has filled up by then.
     let draft = shim.exit_file().with_added_extension("new");
     files::write(&draft, [b' '; EXIT_FILE_BYTES])?;
@@ -78,6 +80,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
             lease: Lease(launch.lease_deadline),
             ..State::default()
         }),
+        shim: shim.clone(),
         booted: Condvar::new(),
         helper: Mutex::default(),
         pump: Pump::default(),
@@ -100,7 +103,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
         }
     })?;
 
-    let sandbox = shared.boot_and_wait(&shim, &launch, stdout_writer, stderr_writer);
+    let sandbox = shared.boot_and_wait(&launch, stdout_writer, stderr_writer);
     let lease_expired = lock(&shared.state).lease.has_expired(clock::uptime());
     let code = reap_all(sandbox.as_ref().ok().copied());
     shared.pump.finish();
@@ -154,16 +157,10 @@ fn reap_all(sandbox: Option<Pid>) -> Option<i32> {
 
 impl Shared {
     /// Returns the sandbox's process once it has ended, or is to be killed.
-    fn boot_and_wait(
-        &self,
-        shim: &Shim,
-        launch: &Launch,
-        stdout: PipeWriter,
-        stderr: PipeWriter,
-    ) -> Result<Pid> {
+    fn boot_and_wait(&self, launch: &Launch, stdout: PipeWriter, stderr: PipeWriter) -> Result<Pid> {
         let complaints = stderr.try_clone()?;
-        let booted =
-            Boot { shim, launch, alarm: self.alarm.as_fd(), began: Instant::now() }.run(stdout, stderr)?;
+        let booted = Boot { shim: &self.shim, launch, alarm: self.alarm.as_fd(), began: Instant::now() }
+            .run(stdout, stderr)?;
         pump::wait_until_read(complaints);
         *lock(&self.helper) = Some(booted.channel);
         {
@@ -177,8 +174,13 @@ impl Shared {
         let mut end =
             process::first_ready(&ends, Some(if launch.is_pooled { POOLED_TIME } else { START_TIME }));
         if end.is_none() {
-            ensure!(lock(&self.state).status.started, "the agent never started the workload");
+            let is_awaited = |state: &State| state.status.started || state.is_restoring;
+            ensure!(is_awaited(&lock(&self.state)), "the agent never started the workload");
             end = process::first_ready(&ends, None);
+        }
+        // A restored workload may end before `runsc restore` has, which must be left to say that it worked.
+        if end == Some(0) && lock(&self.state).is_restoring {
+            drop(lock(&self.helper));
         }
         lock(&self.state).has_timed_out = end == Some(2);
         Ok(booted.sandbox_pid)
@@ -239,6 +241,7 @@ impl Shared {
                     .collect();
                 self.start(Workload { argv, env, cwd, user, has_input, terminal, secret_files })
             }
+            Request::Restore => self.restore(),
             Request::Signal { signal } => self.tell(&Message::Signal { signal }, &[]),
             Request::Open => self.tell(&Message::Open, fds),
             Request::Attach => self.tell(&Message::Attach, fds),
@@ -267,6 +270,24 @@ impl Shared {
         let channel = helper.as_ref().context("it has not booted")?;
         channel::send(channel, &message.frame()?, &fds, SendFlags::DONTWAIT)
             .context("the guest helper takes no requests")
+    }
+
+    fn restore(&self) -> Result<()> {
+        let helper = lock(&self.helper);
+        ensure!(helper.is_some(), "it has not booted");
+        ensure!(
+            !std::mem::replace(&mut lock(&self.state).is_restoring, true),
+            "it has been restored already"
+        );
+        self.pump.hand_over_to_workload();
+        let restored = self.shim.launch().and_then(|launch| boot::restore(&self.shim, &launch));
+        let mut state = lock(&self.state);
+        if let Err(error) = restored {
+            self.kill_at(clock::uptime())?;
+            bail!(state.start_error.insert(format!("{error:#}")).clone());
+        }
+        state.status.started = true;
+        Ok(())
     }
 
     fn start(&self, workload: Workload) -> Result<()> {

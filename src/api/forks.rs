@@ -1,0 +1,86 @@
+//! Starting copies of a sandbox or a checkpoint: all of them, or none.
+
+use base::random;
+use futures_util::future::try_join_all;
+use host::clock;
+use model::{
+    sandbox::{Ending, Environment, Request},
+    snapshot::PREFIX,
+};
+use node::snapshots;
+use tonic::Status;
+use wire::{
+    execution,
+    labels::{self, Labels},
+    pb::agent::ForkSandboxRequest,
+};
+
+use super::{
+    Api, check_labels,
+    errors::{OrStatus, failed},
+};
+
+impl Api {
+    pub(super) async fn fork(&self, request: ForkSandboxRequest) -> Result<Vec<String>, Status> {
+        let ForkSandboxRequest { id, count, config, labels: given, allow_secrets } = request;
+        let (count, most) = (count.max(1) as usize, self.node.config.capacity.max_sandboxes);
+        let has_policy = config.as_ref().is_some_and(execution::has_policy);
+        let wanted = Request { restore: Some(true), ..self.request(config, &given, false).await? };
+        if count > most {
+            return Err(Status::resource_exhausted(format!(
+                "this node holds {most} sandboxes at most, by capacity.max_sandboxes"
+            )));
+        }
+        if count > 1 && wanted.name.is_some() {
+            return Err(Status::invalid_argument("several copies cannot have one name; give them a label"));
+        }
+
+        let source = (!id.starts_with(PREFIX)).then(|| self.named_run(&id)).transpose()?;
+        let (namespace, mut labels) = match source.as_ref().map(|source| source.record()) {
+            Some(record) => (record.namespace.clone(), record.labels.clone()),
+            None => (String::new(), Labels::new()),
+        };
+        labels.retain(|name, _| !name.starts_with(labels::PREFIX));
+        labels.extend(given);
+        check_labels(&namespace, &labels)?;
+        let order = snapshots::Order { with_memory: true, allow_secrets, ..Default::default() };
+        let checkpoint = match source {
+            Some(source) => Some(
+                self.node
+                    .snapshot(source, order)
+                    .await
+                    .map_err(|error| failed(error.context(format!("cannot fork {id}"))))?,
+            ),
+            None => None,
+        };
+        let reference = checkpoint.as_ref().map_or(id, |checkpoint| format!("{PREFIX}{}", checkpoint.id));
+        let (image, _hold) = self.import(&reference, false, None).await?;
+        let environment = Environment {
+            id: format!("env-{}", random::id()),
+            namespace: namespace.clone(),
+            labels: Labels::new(),
+            reference,
+            read_only: false,
+            image,
+            created_ms: clock::unix_millis(),
+            dialect: Default::default(),
+            template: None,
+        };
+
+        let copy = async || {
+            let place = self.node.admission.take_place().or_status()?;
+            let (mut order, _) = self.order(environment.clone(), wanted.clone(), has_policy).await?;
+            (order.namespace, order.labels) = (namespace.clone(), labels.clone());
+            let placed = self.node.create(place, order).await.or_status()?;
+            match placed.sandbox().started().await.ending() {
+                Some(ending @ Ending { exit_code: None, .. }) => Err(Status::failed_precondition(format!(
+                    "a copy did not start: {}",
+                    ending.explanation()
+                ))),
+                _ => Ok(placed),
+            }
+        };
+        let copies = try_join_all((0..count).map(|_| copy())).await?;
+        Ok(copies.into_iter().map(|placed| placed.keep().record().id.clone()).collect())
+    }
+}

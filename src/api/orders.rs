@@ -1,0 +1,159 @@
+//! From a request for a sandbox to the order that admission judges.
+
+use std::{path::Path, sync::Arc};
+
+use base::text::quoted;
+use image::{DockerConfig, Hold};
+use model::{
+    sandbox::{
+        self, Amounts, Environment, Spec,
+        mounts::{Mount, Source},
+    },
+    snapshot::Checkpoint,
+};
+use node::Order;
+use runtime::host_dirs::allowed_host_dir;
+use tonic::Status;
+use wire::{
+    execution::{self, Labels},
+    pb::common::ExecutionConfig,
+};
+
+use super::{Api, CALLS, errors::failed};
+
+impl Api {
+    pub(super) async fn spec(
+        &self,
+        config: Option<ExecutionConfig>,
+        labels: &Labels,
+        read_only: bool,
+        secret_paths: Vec<String>,
+    ) -> Result<Spec, Status> {
+        let request = self.request(config, labels, read_only).await?;
+        Spec::new(sandbox::Request { secret_paths, ..request }, &self.node.config.sandbox)
+            .map_err(Status::invalid_argument)
+    }
+
+    pub(super) async fn request(
+        &self,
+        config: Option<ExecutionConfig>,
+        labels: &Labels,
+        read_only: bool,
+    ) -> Result<sandbox::Request, Status> {
+        let (config, node) = (config.unwrap_or_default(), &self.node.config);
+        // Ignoring them would run the workload without something that it asked for.
+        if !config.secret_env.is_empty() || !config.secret_files.is_empty() {
+            return Err(Status::unimplemented(
+                "this node stores no secrets, so it has none by id; `holdfast run --secret-env` passes one by value",
+            ));
+        }
+        if let Some(placement) =
+            config.placement.as_ref().filter(|placement| !placement.node_selector.is_empty())
+        {
+            let node = self.node.clone();
+            let own = CALLS.run(move || node.labels()).await;
+            if let Some((name, value)) =
+                placement.node_selector.iter().find(|(name, value)| own.get(*name) != Some(value))
+            {
+                let label = quoted(&format!("{name}={value}"));
+                return Err(Status::failed_precondition(format!(
+                    "this node does not have the label {label}"
+                )));
+            }
+        }
+        let request = execution::decode(config, labels, read_only).map_err(Status::invalid_argument)?;
+        if request.host_network && !node.sandbox.allow_host_network {
+            return Err(Status::permission_denied(
+                "host networking is off on this node; sandbox.allow_host_network turns it on",
+            ));
+        }
+        Ok(request)
+    }
+
+    /// With what its template or its checkpoint supplies, and holds on what it mounts.
+    pub(super) async fn order(
+        &self,
+        environment: Environment,
+        mut request: sandbox::Request,
+        has_policy: bool,
+    ) -> Result<(Order, Vec<Hold>), Status> {
+        let config = &self.node.config;
+        if let Some(template) = environment.template.as_ref().and_then(|name| config.templates.get(name)) {
+            let storage_bytes = template.limits.storage_bytes.filter(|_| !request.read_only);
+            request.limits = request.limits.or(Amounts { storage_bytes, ..template.limits });
+        }
+        let checkpoint = self.checkpoint_for(&environment, &request).await?;
+        let mut defaults = config.sandbox.clone();
+        if let Some(checkpoint) = &checkpoint {
+            request = checkpoint.request_for(request, has_policy).map_err(Status::invalid_argument)?;
+            defaults.default_pids_limit = checkpoint.pids_limit;
+        }
+        let mut order =
+            Order::for_user(Spec::new(request, &defaults).map_err(Status::invalid_argument)?, environment);
+        let Some(checkpoint) = checkpoint else {
+            return self.fetch_mounts(&mut order, false, None).await.map(|holds| (order, holds));
+        };
+        // Its processes have files open in the very images that it had, whatever their tags mean by now.
+        for Mount { target, source } in checkpoint.mounts {
+            let source = if let Source::Host(dir) = &source { self.host_dir(dir).await? } else { source };
+            order.mounts.push(Mount { target, source });
+        }
+        Ok((order, Vec::new()))
+    }
+
+    /// The one that the request is to be restored from, if any.
+    async fn checkpoint_for(
+        &self,
+        environment: &Environment,
+        request: &sandbox::Request,
+    ) -> Result<Option<Checkpoint>, Status> {
+        let is_wanted = request.restore.unwrap_or(request.argv.is_empty());
+        let checkpoint = match environment.image.layers.first().cloned().filter(|_| is_wanted) {
+            Some(id) => {
+                let machine = self.node.machine.clone();
+                let read = move || Ok(machine.images.snapshots.find(&id)?.snapshot()?.checkpoint.clone());
+                CALLS.run(read).await.map_err(failed)?
+            }
+            None => None,
+        };
+        if checkpoint.is_none() && request.restore == Some(true) {
+            return Err(Status::failed_precondition(format!(
+                "{} has no memory to go on from; `holdfast checkpoint` saves that, and `holdfast run` starts from files alone",
+                quoted(&environment.reference)
+            )));
+        }
+        Ok(checkpoint)
+    }
+
+    async fn host_dir(&self, dir: &Path) -> Result<Source, Status> {
+        let (dir, config) = (dir.to_owned(), self.node.config.clone());
+        CALLS
+            .run(move || allowed_host_dir(&dir, &config))
+            .await
+            .map(Source::Host)
+            .map_err(Status::permission_denied)
+    }
+
+    /// Finds what the order mounts. The rest is as for [`Self::import`].
+    pub(super) async fn fetch_mounts(
+        &self,
+        order: &mut Order,
+        outlive: bool,
+        credentials: Option<Arc<DockerConfig>>,
+    ) -> Result<Vec<Hold>, Status> {
+        self.warmed_up().await?;
+        let mut holds = Vec::new();
+        for wanted in &order.spec.request.mounts {
+            let source = match wanted.host_dir() {
+                Some(dir) => self.host_dir(dir).await?,
+                None => {
+                    let (image, hold) = self.import(&wanted.image, outlive, credentials.clone()).await?;
+                    holds.push(hold);
+                    Source::Image(image)
+                }
+            };
+            order.mounts.push(Mount { target: wanted.target.clone(), source });
+        }
+        Ok(holds)
+    }
+}

@@ -1,0 +1,165 @@
+//! `Snapshots`.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use anyhow::Result;
+use base::{Lane, text::printable};
+use futures_util::{StreamExt, stream};
+use guest::protocol::CHUNK_BYTES;
+use image::{
+    DockerConfig,
+    snapshots::{Export, Stored},
+};
+use model::{image::Reference, sandbox::check_name};
+use node::{Node, snapshots::Order};
+use runtime::Machine;
+use tokio_util::{
+    io::{ReaderStream, SyncIoBridge},
+    sync::CancellationToken,
+};
+use tonic::{Request, Response, Status};
+use wire::pb::{agent as pb, agent::snapshots_server::Snapshots};
+
+use super::{Api, CALLS, Replies, Reply, errors::failed};
+
+/// Each compresses a whole image, and has it on the disk until it has been sent.
+static EXPORTS: Lane = Lane::new(4);
+
+/// Blocks, briefly.
+fn describe(machine: &Machine, name: Option<String>, stored: &Stored) -> pb::Snapshot {
+    let (snapshots, told) =
+        (&machine.images.snapshots, |error: anyhow::Error| printable(&format!("{error:#}")));
+    let plain =
+        pb::Snapshot { id: stored.id.clone(), name, size_bytes: stored.bytes(), ..Default::default() };
+    let snapshot = match stored.snapshot() {
+        Ok(snapshot) => snapshot,
+        Err(error) => return pb::Snapshot { damage: Some(told(error)), ..plain },
+    };
+    let layers = snapshot.image.as_ref().map_or(&[][..], |image| &image.layers);
+    // One that has no name loses its memory once its copies run.
+    let checkpoint =
+        snapshot.checkpoint.as_ref().filter(|_| plain.name.is_some() || stored.memory_dir().exists());
+    let not_restorable = checkpoint.and_then(|checkpoint| {
+        let is_bound_here = |here| checkpoint.binding.check(&here).map_err(anyhow::Error::msg);
+        stored.glance(true).and_then(|()| machine.binding()).and_then(is_bound_here).err()
+    });
+    pb::Snapshot {
+        has_memory: checkpoint.is_some(),
+        created_unix_millis: snapshot.created_ms,
+        sandbox: snapshot.sandbox.clone(),
+        parent: snapshot.parent.clone(),
+        layers: layers.len().try_into().unwrap_or(u32::MAX),
+        damage: layers.iter().try_for_each(|id| snapshots.find(id)?.glance(false)).err().map(told),
+        not_restorable: not_restorable.map(told),
+        ..plain
+    }
+}
+
+/// Blocks.
+fn export(node: &Node, name: &str, cancelled: &CancellationToken) -> Result<Export> {
+    let images = &node.machine.images;
+    let (image, _hold) = images.snapshot(name)?;
+    images.export(&image, &|bytes| node.images.make_room(bytes), cancelled)
+}
+
+#[tonic::async_trait]
+impl Snapshots for Api {
+    type ListSnapshotsStream = Replies<pb::Snapshot>;
+    type ExportSnapshotStream = Replies<pb::ExportSnapshotResponse>;
+
+    async fn create_snapshot(&self, request: Request<pb::CreateSnapshotRequest>) -> Reply<pb::Snapshot> {
+        let pb::CreateSnapshotRequest { sandbox, name, with_memory, stop, replace, allow_secrets } =
+            request.into_inner();
+        check_name(&name).map_err(Status::invalid_argument)?;
+        let (sandbox, machine) = (self.named_run(&sandbox)?, self.node.machine.clone());
+        let doing =
+            format!("cannot {} {}", if with_memory { "checkpoint" } else { "commit" }, sandbox.record().id);
+        let order = Order { name: Some(name.clone()), replace, with_memory, allow_secrets, stop };
+        let stored =
+            self.node.snapshot(sandbox, order).await.map_err(|error| failed(error.context(doing)))?;
+        Ok(Response::new(CALLS.run(move || describe(&machine, Some(name), &stored)).await))
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<pb::ListSnapshotsRequest>,
+    ) -> Reply<Self::ListSnapshotsStream> {
+        let (machine, all) = (self.node.machine.clone(), request.get_ref().all);
+        let list = move || -> Vec<_> {
+            let is_a_users =
+                |stored: &Arc<Stored>| !stored.snapshot().is_ok_and(|snapshot| snapshot.image.is_none());
+            let chosen = machine
+                .images
+                .snapshots
+                .all()
+                .into_iter()
+                .filter(|(name, one)| name.is_some() || (all && is_a_users(one)));
+            chosen.map(|(name, stored)| describe(&machine, name, &stored)).collect()
+        };
+        let mut listed = CALLS.run(list).await;
+        listed.sort_by_key(|snapshot| Reverse(snapshot.created_unix_millis));
+        Ok(Response::new(stream::iter(listed).map(Ok).boxed()))
+    }
+
+    async fn remove_snapshot(
+        &self,
+        request: Request<pb::RemoveSnapshotRequest>,
+    ) -> Reply<pb::RemoveSnapshotResponse> {
+        let (node, name) = (self.node.clone(), request.into_inner().name);
+        let remove = move || {
+            node.machine.images.snapshots.unname(&name).inspect(|_| drop(node.images.collect_snapshots()))
+        };
+        Ok(Response::new(pb::RemoveSnapshotResponse { id: CALLS.run(remove).await.map_err(failed)? }))
+    }
+
+    async fn export_snapshot(
+        &self,
+        request: Request<pb::ExportSnapshotRequest>,
+    ) -> Reply<Self::ExportSnapshotStream> {
+        let (node, name, cancelled) =
+            (self.node.clone(), request.into_inner().name, self.stopping.child_token());
+        let (_call_off, (writer, reader)) =
+            (cancelled.clone().drop_guard(), tokio::io::duplex(4 * CHUNK_BYTES));
+        let (ready, when_ready) = tokio::sync::oneshot::channel();
+        // One turn covers both, since the file takes its room until it has been sent.
+        let sending = tokio::spawn(EXPORTS.run(move || {
+            let export = export(&node, &name, &cancelled)?;
+            ready.send(()).ok();
+            export.write_archive(SyncIoBridge::new(writer))
+        }));
+        when_ready.await.ok();
+        let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES)
+            .map(|chunk| Ok(pb::ExportSnapshotResponse { chunk: chunk?.into() }));
+        let failure =
+            stream::once(sending).filter_map(async |sent| sent.ok()?.err().map(|error| Err(failed(error))));
+        Ok(Response::new(chunks.chain(failure).boxed()))
+    }
+
+    async fn push_snapshot(
+        &self,
+        request: Request<pb::PushSnapshotRequest>,
+    ) -> Reply<pb::PushSnapshotResponse> {
+        let pb::PushSnapshotRequest { name, reference, docker_config } = request.into_inner();
+        let target = match Reference::parse(&reference, |_| true).map_err(Status::invalid_argument)? {
+            Reference::Registry(target) if target.digest().is_none() => target,
+            _ => {
+                return Err(Status::invalid_argument(
+                    "push to REGISTRY/REPOSITORY[:TAG]; `snapshots export` writes a file",
+                ));
+            }
+        };
+        let credentials = DockerConfig::parse(&docker_config)
+            .map_err(|error| Status::invalid_argument(format!("docker_config: {error}")))?;
+        let (node, is_local, cancelled) = (self.node.clone(), !self.is_remote(), self.stopping.child_token());
+        let _call_off = cancelled.clone().drop_guard();
+        let push = move || {
+            let export = export(&node, &name, &cancelled)?;
+            let pushed =
+                node.machine.images.push(&export, &target, (Some(&credentials), is_local), &cancelled);
+            pushed
+                .map(|()| export.digest())
+                .map_err(|error| error.context(format!("cannot push to {}", target.whole())))
+        };
+        Ok(Response::new(pb::PushSnapshotResponse { digest: EXPORTS.run(push).await.map_err(failed)? }))
+    }
+}
