@@ -13,7 +13,7 @@ import pytest
 from support import images, registries, trees
 from support.agent import Agent
 from support.images import directory, entry, hardlink, layer, oci_image
-from support.snapshots import ENABLED, FILES, assert_only_named_stay, stored, tested
+from support.snapshots import ENABLED, FILES, assert_only_named_stay, stored, once_tested
 from support.system import sh, wait_for
 from support.tiers import slow
 
@@ -24,7 +24,7 @@ KEEP = ["--deny-all", "--ephemeral-storage", "128Mi"]
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory, outside):
     shared = Agent(tmp_path_factory.mktemp("agent"), ENABLED)
-    yield tested(shared.start())
+    yield once_tested(shared.start())
     shared.close()
 
 
@@ -214,7 +214,7 @@ def test_what_cannot_be_committed_says_why(agent, busybox):
 def test_no_secret_files_bytes_are_in_a_snapshot(agent, busybox, tmp_path):
     secret, plain = os.urandom(16).hex(), os.urandom(16).hex()
     (tmp_path / "key").write_text(secret)
-    flags = ["--secret-file", f"/run/key={tmp_path}/key", "--secret-env", f"TOKEN={secret}"]
+    flags = ["--secret-file", f"/run/key={tmp_path}/key", "--secret-env", f"TOKEN=@{tmp_path}/key"]
     sandbox = commit(agent, busybox, f"test $(wc -c </run/key) = 32; echo {plain} >/plain", "with-secrets", *flags)
     assert "secret files" in agent.refusal("checkpoint", "--allow-secrets", sandbox, "memory")
     assert "secret files" in agent.refusal("fork", "--allow-secrets", sandbox)
@@ -255,4 +255,4 @@ def test_the_quota_counts_all_snapshots_and_is_freed_by_a_removal(new_agent, bus
     assert "snapshots.max_size" in agent.refusal("commit", sandbox, "two")
     agent.ok("snapshots", "rm", "one")
     agent.ok("commit", sandbox, "two")
-    assert_only_named_stay(tested(agent))
+    assert_only_named_stay(once_tested(agent))

@@ -9,7 +9,7 @@ import pytest
 from support.agent import Agent, runsc_wrapper
 from support.contract import assert_valid_status
 from support.outside import WEB
-from support.snapshots import COUNTER, ENABLED, FILES, MEMORY, assert_counts_on, assert_only_named_stay, count, tested
+from support.snapshots import COUNTER, ENABLED, FILES, MEMORY, assert_counts_on, assert_only_named_stay, count, once_tested
 from support.system import sh, wait_for
 from support.tiers import slow
 
@@ -44,7 +44,7 @@ head -c 24M /dev/zero 2>/dev/null >/fill && echo roomy || echo full; rm /fill
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory, outside):
     shared = Agent(tmp_path_factory.mktemp("agent"), ENABLED)
-    yield tested(shared.start())
+    yield once_tested(shared.start())
     shared.close()
 
 
@@ -92,7 +92,7 @@ def test_a_server_is_forked_and_each_copy_has_its_own_address_policy_and_limit(a
     expected = {(one, 7001 if one in others else 7000) for one in addresses}
 
     def have_all_arrived():
-        arrived.update((one.payload.decode().strip(), one.port) for one in outside.arrivals() if one.port in (7000, 7001))
+        arrived.update((one.payload[-13:].decode().strip(), one.port) for one in outside.arrivals() if one.port in (7000, 7001))
         return arrived >= expected
 
     wait_for(have_all_arrived, describe=lambda: str(arrived))
@@ -143,8 +143,9 @@ def test_a_copy_keeps_what_was_fixed_at_its_sources_boot(agent, busybox, flags):
     assert int(agent.ok("logs", copy).split()[1]) > 3
 
 
-def test_a_refused_checkpoint_leaves_the_sandbox_running(agent, busybox):
-    source = agent.detach(busybox, COUNTER, "--secret-env", "TOKEN=s3cret")
+def test_a_refused_checkpoint_leaves_the_sandbox_running(agent, busybox, tmp_path):
+    (tmp_path / "token").write_text("s3cret")
+    source = agent.detach(busybox, COUNTER, "--secret-env", f"TOKEN=@{tmp_path}/token")
     assert "--allow-secrets" in agent.refusal("checkpoint", source, "no")
     with agent.popen("exec", source, "sh", "-c", "echo begun; sleep 600") as command:
         assert command.stdout.readline() == "begun\n"

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from support.agent import runsc_wrapper
-from support.snapshots import COUNTER, ENABLED, assert_counts_on, assert_only_named_stay, count, tested
+from support.agent import RUNSC, runsc_wrapper
+from support.snapshots import COUNTER, ENABLED, assert_counts_on, assert_only_named_stay, count, once_tested
 from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
 from support.tiers import slow
 
@@ -39,7 +39,7 @@ def assert_whole_or_absent(agent, source, digest):
 def assert_nothing_leaks(agent, source, baseline):
     agent.ok("rm", "-f", source)
     agent.ok("snapshots", "rm", "sound")
-    assert_only_named_stay(tested(agent))
+    assert_only_named_stay(once_tested(agent))
     assert agent.cli("check").returncode == 0
     assert agent.stop() == 0
     assert_returns_to(baseline, agent.state_dir)
@@ -66,7 +66,7 @@ def test_the_agent_is_killed_at_seeded_moments(new_agent, busybox, seed, rounds)
         took = time.monotonic() - began
         assert assert_whole_or_absent(agent, source, digest) == (command != "fork")
         for part in range(rounds):
-            with begin(tested(agent), command, source):
+            with begin(once_tested(agent), command, source):
                 time.sleep(took * (part + dice.random()) / rounds)
                 agent.stop(signal.SIGKILL)
             # It goes on with no agent.
@@ -97,7 +97,7 @@ def test_the_disk_fills_in_the_middle(new_agent, busybox, small_disk, tmp_path, 
     steps = {"commit": ["pause", "resume"], "checkpoint": ["checkpoint", "resume"], "fork": ["create", "restore"]}[command]
     fill = f"""
         if step=$(cat {tmp_path}/step 2>/dev/null) && [[ " $* " == *" $step "* ]] && rm {tmp_path}/step; then
-            if [[ $step == pause ]]; then runsc "$@" || exit; fi
+            if [[ $step == pause ]]; then {RUNSC} "$@" || exit; fi
             cat /dev/zero >{small_disk}/filler 2>/dev/null
             if [[ $step == pause ]]; then exit; fi
         fi
@@ -110,7 +110,7 @@ def test_the_disk_fills_in_the_middle(new_agent, busybox, small_disk, tmp_path, 
         (tmp_path / "step").write_text(step)
         with begin(agent, command, source) as client:
             has_failed, said = client.wait(120) != 0, client.stderr.read()
-        assert not (tmp_path / "step").exists() and (has_failed or step != steps[0]), said
+        assert not (tmp_path / "step").exists() and (has_failed or step not in ("pause", "checkpoint")), said
         (small_disk / "filler").unlink()
         wait_for(lambda: agent.run(busybox, "true", "--rm").returncode == 0, 60)
         assert assert_whole_or_absent(agent, source, digest) == (command != "fork" and not has_failed)

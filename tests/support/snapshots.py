@@ -8,7 +8,7 @@ FILES, MEMORY = "holdfast.example/rootfs-snapshot=true", "holdfast.example/check
 COUNTER = "n=0; while :; do n=$((n + 1)); echo $n >/count.new; mv /count.new /count; sleep 0.1; done"
 
 
-def tested(agent):
+def once_tested(agent):
     agent.wait_for_reason(MEMORY, "AVAILABLE", "PROBE_FAILED")
     return agent
 

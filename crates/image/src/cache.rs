@@ -17,7 +17,7 @@ use model::image::{Format, Image};
 use crate::snapshots::Stored;
 
 const MOUNT_ENDING: &str = "mnt";
-/// Of an empty file that marks an image as having too many entries for EROFS.
+/// Of an empty file that marks an image as one that cannot be packed as EROFS.
 const LARGE_ENDING: &str = "large";
 
 /// Keeps an image from being removed, and a snapshot's layers too. Its lock is the turn to build it.

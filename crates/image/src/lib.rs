@@ -35,10 +35,10 @@ use std::{
 use allowance::Allowance;
 pub use allowance::HasRoom;
 use anyhow::{Context, Result};
-use base::lock;
+use base::{files, lock};
 use cache::Cache;
 pub use cache::{Entry, Hold};
-use host::{disk, layout::Layout};
+use host::{disk, jail::Jail, layout::Layout};
 use manifest::Plan;
 use model::{
     config::Config,
@@ -185,12 +185,11 @@ impl Images {
                 "the disk of state_dir has no room for a copy of it"
             );
             import.progress.step("packing", 0);
-            let (format, _turn) = (format_for(wanted, size.entries), lock(&self.packing));
-            match format {
-                Format::Erofs => disk::make_erofs(&dir, built),
-                Format::Directory => disk::copy_tree(&dir, built),
+            if self.packs_as_erofs(&dir, built, wanted, size.entries)? {
+                return Ok(Format::Erofs);
             }
-            .map(|()| format)
+            let _turn = lock(&self.packing);
+            disk::copy_tree(&dir, built).map(|()| Format::Directory)
         })?;
         Ok((image, hold))
     }
@@ -213,20 +212,34 @@ impl Images {
                 layer::apply(source, layer, &mut unpacker, progress).context(name)?;
             }
             progress.step("packing", 0);
-            let format = format_for(wanted, unpacker.allowance.entries);
-            match format {
-                Format::Erofs => {
-                    let _turn = lock(&self.packing);
-                    disk::make_erofs(tree, built)?;
-                }
-                Format::Directory => std::fs::rename(tree, built)?,
+            if self.packs_as_erofs(tree, built, wanted, unpacker.allowance.entries)? {
+                return Ok(Format::Erofs);
             }
-            Ok(format)
+            Ok(std::fs::rename(tree, built).map(|()| Format::Directory)?)
         })?;
         Ok((image, hold))
     }
+
+    /// Returns false, and leaves nothing at `built`, if the tree is to be cached as a directory.
+    fn packs_as_erofs(&self, tree: &Path, built: &Path, wanted: Format, entries: u64) -> Result<bool> {
+        if wanted != Format::Erofs || entries > disk::MAX_EROFS_ENTRIES {
+            return Ok(false);
+        }
+        let _turn = lock(&self.packing);
+        match disk::make_erofs(tree, built) {
+            // Older releases of mkfs.erofs cut such a name short, and then cannot find the file.
+            Err(_) if has_a_longest_name(tree) => files::remove(built).map(|()| false),
+            packed => packed.map(|()| true),
+        }
+    }
 }
 
-fn format_for(wanted: Format, entries: u64) -> Format {
-    if entries > disk::MAX_EROFS_ENTRIES { Format::Directory } else { wanted }
+fn has_a_longest_name(top: &Path) -> bool {
+    const NAME_MAX: usize = 255;
+    let mut is_found = false;
+    let mut look = |entry: &tree::Entry<'_>| {
+        is_found |= entry.name.len() == NAME_MAX;
+        Ok(!is_found)
+    };
+    Jail::open(top).and_then(|jail| tree::walk(&jail.top()?, "".as_ref(), &mut look)).is_ok() && is_found
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 #[strum(serialize_all = "lowercase")]
 pub enum Format {
     Erofs,
-    /// For a node that has not proven EROFS, and for an image with too many entries to pack.
+    /// For a node that has not proven EROFS, and for an image that cannot be packed, as one with too many entries.
     Directory,
 }
 
