@@ -67,6 +67,24 @@ class Runsc:
             raise RuntimeError(f"runsc printed {line!r}")
         return took
 
+    def checkpoint(self, *arguments: str) -> None:
+        """Of a program that has printed its "hello"."""
+        flags = ["--compression=none", f"--image-path={self._home}/checkpoint"]
+        to_first_output(
+            self.run(*arguments), lambda: run([*self._runsc, "--network=none", "checkpoint", *flags, "bare"])
+        )
+        run([*self._runsc, "delete", "--force", "bare"])
+
+    def restore(self) -> float:
+        """Milliseconds to the first output, with no network."""
+        flags: Command = [f"--image-path={self._home}/checkpoint", "--bundle", self._home, "bare"]
+        took = to_first_output(
+            [*self._runsc, "--network=none", "restore", *flags],
+            lambda: run([*self._runsc, "kill", "bare", "KILL"]),
+        )
+        run([*self._runsc, "delete", "--force", "bare"])
+        return took
+
     @contextlib.contextmanager
     def running(self) -> Iterator[Command]:
         """Yields the start of a command that runs a program in it."""

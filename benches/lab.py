@@ -95,15 +95,17 @@ def milliseconds(work: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def to_first_output(command: Command) -> float:
-    """Milliseconds until `command` prints its "hello". It is then left to finish."""
+def to_first_output(command: Command, stop: Callable[[], object] | None = None) -> float:
+    """Milliseconds until `command` prints its "hello". It is then left to finish, unless there is a way to `stop` it."""
     began = time.perf_counter()
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         line = process.stdout.readline()
         took = 1000 * (time.perf_counter() - began)
+        if stop:
+            stop()
         process.stdout.read()
-    if (line, process.returncode) != (b"hello\n", 0):
+    if line != b"hello\n" or (process.returncode != 0 and not stop):
         raise RuntimeError(f"{command} printed {line!r}, and exited with {process.returncode}")
     return took
 
@@ -168,7 +170,7 @@ class Lab:
         config.write_text(f'state_dir = "{state}"\nnetwork.upstream_dns = "{SERVER}"\n{settings}\n')
         with serving([self.binary, "serve", "--config", config], self.home / "agent.log") as process:
             agent = Agent(self.binary, state, process.pid)
-            wait_for(lambda: agent.status()["ready"])
+            wait_for(lambda: (now := agent.status())["ready"] and "not tested yet" not in json.dumps(now))
             try:
                 yield agent
             finally:

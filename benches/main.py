@@ -9,10 +9,20 @@ from pathlib import Path
 from footprint import crowd, idle
 from lab import Lab, Row, sh
 from network import build_outside, network
+from snapshots import snapshots
 from starts import commands, starts
 from storage import files, imports
 
-GROUPS: list[Callable[[Lab], Iterator[Row]]] = [starts, commands, network, imports, files, idle, crowd]
+GROUPS: list[Callable[[Lab], Iterator[Row]]] = [
+    starts,
+    commands,
+    snapshots,
+    network,
+    imports,
+    files,
+    idle,
+    crowd,
+]
 
 
 def processor_ticks() -> tuple[int, int]:

@@ -22,7 +22,7 @@ LANES = int(os.environ["TEST_LANES"] or 2 * len(os.sched_getaffinity(0)))
 FURTHER_SDKS = ["0.9.1", "0.12.1"] if IS_FIRST_TIER else Path("sdks.txt").read_text().split()[1:]
 # The longest go first, so that the lanes end together. The files that are not named follow.
 LONGEST = """
-    loader package vm real_work faults firewalls sdk outbox load warm_pool patience identity dialects sessions
+    loader package vm real_work commits snapshot_faults forks faults firewalls sdk sdk_snapshots outbox load warm_pool patience identity dialects sessions
     kubernetes registries crashes copies sandboxes containers lifetimes enforcement operations self_tests
     allocations dns egress clients leases downloads uplink seeing like_docker habits runsc reporting isolation
     layers images access fleet status explaining fairness
@@ -80,7 +80,11 @@ def plan() -> list[Job]:
             jobs[f"{name}-alone"] = Job(f"{file.name}, alone", [file.name, "-m", "alone"], is_alone=True)
     for version in FURTHER_SDKS:
         path = {"PYTHONPATH": f"{os.environ['HOLDFAST_ASSETS']}/sdks/{version}"}
-        jobs[f"sdk-{version}"] = Job(f"test_sdk.py on {version}", ["test_sdk.py", "-k", "not example"], path)
+        jobs[f"sdk-{version}"] = Job(
+            f"the SDK {version}",
+            ["test_sdk.py", "test_sdk_snapshots.py", "-k", "not example and not pip"],
+            path,
+        )
     ranks = {name: rank for rank, name in enumerate(LONGEST.split())}
     order = sorted(
         jobs, key=lambda name: (jobs[name].is_alone, ranks.get(name.split("-")[0], len(ranks)), name)
@@ -130,7 +134,7 @@ def main() -> int:
             print(wanted.upper(), line)
     if IS_FIRST_TIER:
         print(
-            "NOT RUN the optimised binary, Debian's runsc, and test_sdk.py on the other versions (make test-all)"
+            "NOT RUN the optimised binary, Debian's runsc, and the other versions of the SDK (make test-all)"
         )
     print(f"{counted(outcomes)} in {time.monotonic() - began:.0f} s")
     return int("failed" in dict(outcomes))

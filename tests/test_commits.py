@@ -13,7 +13,7 @@ import pytest
 from support import images, registries, trees
 from support.agent import Agent
 from support.images import directory, entry, hardlink, layer, oci_image
-from support.snapshots import ENABLED, FILES, assert_only_named_stay, stored, once_tested
+from support.snapshots import ENABLED, FILES, assert_only_named_stay, once_tested, stored
 from support.system import sh, wait_for
 from support.tiers import slow
 
@@ -50,7 +50,9 @@ def seen_by(agent, sandbox, home):
     sh(f"rm -rf {home}/seen; mkdir {home}/seen")
     (home / "seen.tar").write_bytes(agent.ok("cp", f"{sandbox}:/job", "-", text=False) + b"\0" * 1024)
     sh(f"tar --extract --numeric-owner --warning=none --directory {home}/seen --file {home}/seen.tar")
-    return {name: one for name, one in trees.describe(home / "seen/job").items() if not stat.S_ISFIFO(one["mode"])}
+    return {
+        name: one for name, one in trees.describe(home / "seen/job").items() if not stat.S_ISFIFO(one["mode"])
+    }
 
 
 def changes(tree, dice, generation):
@@ -59,7 +61,9 @@ def changes(tree, dice, generation):
     files = [name for name, one in tree.items() if stat.S_ISREG(one["mode"])]
     lines = ["cd /job"]
     for number in range(7):
-        old, file, home = (shlex.quote(dice.choice(names or ["absent"])) for names in (directories[1:], files, directories))
+        old, file, home = (
+            shlex.quote(dice.choice(names or ["absent"])) for names in (directories[1:], files, directories)
+        )
         new = f"{home}/new{generation}-{number}"
         lines.append(
             dice.choice(
@@ -84,12 +88,19 @@ def changes(tree, dice, generation):
 
 
 @pytest.mark.parametrize(("seed", "generations"), [(0, 20), *(slow(seed, 20) for seed in range(1, 12))])
-def test_each_generation_has_exactly_the_files_that_its_sandbox_saw(agent, busybox_layer, tmp_path, seed, generations):
+def test_each_generation_has_exactly_the_files_that_its_sandbox_saw(
+    agent, busybox_layer, tmp_path, seed, generations
+):
     trees.generate(tmp_path / "job", seed)
     # An OCI layer cannot hold such a name, and the next test has it.
-    sh(f"cd {tmp_path}; find job -depth -name '.wh.*' -exec rm -r {{}} +; tar --numeric-owner -cf job.tar job")
+    sh(
+        f"cd {tmp_path}; find job -depth -name '.wh.*' -exec rm -r {{}} +; tar --numeric-owner -cf job.tar job"
+    )
     packed = (tmp_path / "job.tar").read_bytes()
-    image, dice = oci_image(tmp_path / "image", [busybox_layer, images.Layer(packed, images.digest(packed))]), random.Random(seed)
+    image, dice = (
+        oci_image(tmp_path / "image", [busybox_layer, images.Layer(packed, images.digest(packed))]),
+        random.Random(seed),
+    )
     saw = None
     for generation in range(generations + 1):
         sandbox = agent.detach(image, "sleep 600", *KEEP, "--keep-files")
@@ -113,7 +124,9 @@ def test_each_generation_has_exactly_the_files_that_its_sandbox_saw(agent, busyb
     unpacked = trees.describe(tmp_path / "bundle/rootfs/job")
     assert {name: one for name, one in unpacked.items() if not stat.S_ISFIFO(one["mode"])} == saw
     assert not (tmp_path / "bundle/rootfs/.holdfast").exists()
-    assert seen_by(agent, agent.detach(f"oci-archive:{tmp_path}/work.tar", "sleep 600", *KEEP), tmp_path) == saw
+    assert (
+        seen_by(agent, agent.detach(f"oci-archive:{tmp_path}/work.tar", "sleep 600", *KEEP), tmp_path) == saw
+    )
 
 
 @pytest.mark.parametrize("seed", [1, *map(slow, range(2, 12))])
@@ -135,7 +148,9 @@ def test_a_tree_that_was_copied_in_keeps_its_odd_names_and_its_holes(agent, busy
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
-def test_every_name_of_an_images_linked_file_shows_a_write_through_one(agent, busybox_layer, tmp_path, is_kept):
+def test_every_name_of_an_images_linked_file_shows_a_write_through_one(
+    agent, busybox_layer, tmp_path, is_kept
+):
     linked = [entry("a/first", b"image\n"), hardlink("b/second", "a/first"), hardlink("b/third", "a/first")]
     image = oci_image(tmp_path / "image", [busybox_layer, layer(directory("a"), directory("b"), *linked)])
     sandbox = agent.detach(image, "sleep 600", "--keep-files")
@@ -145,7 +160,12 @@ def test_every_name_of_an_images_linked_file_shows_a_write_through_one(agent, bu
         agent.ok("cp", f"{sandbox}:/b/third", tmp_path / "third")
         assert (tmp_path / "third").read_text() == "changed\n"
     script = "cat /b/second; stat -c %h /b/third; ls /a; echo more >>/b/second; cat /b/third"
-    assert agent.output(agent.ok("commit", sandbox, "linked"), script).split() == ["changed", "2", "changed", "more"]
+    assert agent.output(agent.ok("commit", sandbox, "linked"), script).split() == [
+        "changed",
+        "2",
+        "changed",
+        "more",
+    ]
 
 
 def test_nothing_in_a_root_leads_the_agent_outside_it(agent, busybox, tmp_path):
@@ -160,7 +180,10 @@ def test_nothing_in_a_root_leads_the_agent_outside_it(agent, busybox, tmp_path):
         ln -s {outside} /tree; ln -s {outside} /links; rm /.dockerenv; ln -s {outside}/dir/canary /.dockerenv
     """
     commit(agent, "snapshot:first", script, "hostile")
-    assert agent.output("snapshot:hostile", "readlink /was; cat /srv/file || echo absent").split() == [str(outside), "absent"]
+    assert agent.output("snapshot:hostile", "readlink /was; cat /srv/file || echo absent").split() == [
+        str(outside),
+        "absent",
+    ]
     agent.ok("snapshots", "export", "hostile", tmp_path / "hostile.tar")
     assert trees.describe(outside) == before
     sh(f"cd {tmp_path}; mkdir layout; tar -C layout -xf hostile.tar; zcat -f layout/blobs/sha256/* >plain")
@@ -178,9 +201,16 @@ def test_it_runs_as_its_sandbox_did_and_is_an_image_everywhere(agent, busybox):
     agent.ok("commit", "setup", "ready")
     assert agent.ok("run", "--rm", "snapshot:ready") == "b /work 7"
     assert agent.output("snapshot:ready", "cat log", "--read-only") == "b /work 7\n"
-    assert agent.output(busybox, "cat /m/work/log; touch /m/x || echo refused", "--mount", "/m=snapshot:ready").split()[-2:] == ["7", "refused"]
+    assert agent.output(
+        busybox, "cat /m/work/log; touch /m/x || echo refused", "--mount", "/m=snapshot:ready"
+    ).split()[-2:] == ["7", "refused"]
     [listed] = agent.snapshots()
-    assert (listed["name"], listed["kind"], listed["parent"], listed["damage"]) == ("ready", "commit", busybox, None)
+    assert (listed["name"], listed["kind"], listed["parent"], listed["damage"]) == (
+        "ready",
+        "commit",
+        busybox,
+        None,
+    )
     assert "ready" in agent.ok("snapshots") and agent.ok("pull", "snapshot:ready").startswith("sha256:")
 
     agent.ok("rm", *[one["id"] for one in agent.ps("--all")])
@@ -214,8 +244,10 @@ def test_what_cannot_be_committed_says_why(agent, busybox):
 def test_no_secret_files_bytes_are_in_a_snapshot(agent, busybox, tmp_path):
     secret, plain = os.urandom(16).hex(), os.urandom(16).hex()
     (tmp_path / "key").write_text(secret)
-    flags = ["--secret-file", f"/run/key={tmp_path}/key", "--secret-env", f"TOKEN=@{tmp_path}/key"]
-    sandbox = commit(agent, busybox, f"test $(wc -c </run/key) = 32; echo {plain} >/plain", "with-secrets", *flags)
+    flags = ["--secret-file", f"{tmp_path}/key:/run/key", "--secret-env", f"TOKEN=@{tmp_path}/key"]
+    sandbox = commit(
+        agent, busybox, f"test $(wc -c </run/key) = 32; echo {plain} >/plain", "with-secrets", *flags
+    )
     assert "secret files" in agent.refusal("checkpoint", "--allow-secrets", sandbox, "memory")
     assert "secret files" in agent.refusal("fork", "--allow-secrets", sandbox)
 
@@ -237,14 +269,19 @@ def test_it_reaches_another_node_through_a_registry(agent, new_agent, busybox, t
         try:
             digest = agent.ok("snapshots", "push", "travels", f"{address}/team/app:1")
             other = new_agent().start()
-            assert other.output(f"{address}/team/app@{digest}", "cat /file; echo $A; ls /bin/vi || :") == "made\nb\n"
+            assert (
+                other.output(f"{address}/team/app@{digest}", "cat /file; echo $A; ls /bin/vi || :")
+                == "made\nb\n"
+            )
             assert other.ok("pull", f"{address}/team/app:1") == digest
         finally:
             os.remove(logins)
     assert "snapshots.enabled is false" in other.refusal("commit", other.latest(), "x")
     piped = agent.cli("snapshots", "export", "travels", text=False).stdout
     (tmp_path / "piped.tar").write_bytes(piped)
-    described = subprocess.run(["skopeo", "inspect", f"oci-archive:{tmp_path}/piped.tar"], capture_output=True, check=True)
+    described = subprocess.run(
+        ["skopeo", "inspect", f"oci-archive:{tmp_path}/piped.tar"], capture_output=True, check=True
+    )
     assert json.loads(described.stdout)["Digest"] == digest
 
 

@@ -9,7 +9,16 @@ import pytest
 from support.agent import Agent, runsc_wrapper
 from support.contract import assert_valid_status
 from support.outside import WEB
-from support.snapshots import COUNTER, ENABLED, FILES, MEMORY, assert_counts_on, assert_only_named_stay, count, once_tested
+from support.snapshots import (
+    COUNTER,
+    ENABLED,
+    FILES,
+    MEMORY,
+    assert_counts_on,
+    assert_only_named_stay,
+    count,
+    once_tested,
+)
 from support.system import sh, wait_for
 from support.tiers import slow
 
@@ -68,7 +77,9 @@ def test_both_are_proven_and_neither_is_required(agent):
 
 @pytest.mark.alone
 @pytest.mark.parametrize("copies", [4, slow(20)])
-def test_a_server_is_forked_and_each_copy_has_its_own_address_policy_and_limit(agent, debian, outside, copies):
+def test_a_server_is_forked_and_each_copy_has_its_own_address_policy_and_limit(
+    agent, debian, outside, copies
+):
     def allow(port):
         return ["--allow-cidr", f"{WEB}/32,udp,{port}"]
 
@@ -92,7 +103,11 @@ def test_a_server_is_forked_and_each_copy_has_its_own_address_policy_and_limit(a
     expected = {(one, 7001 if one in others else 7000) for one in addresses}
 
     def have_all_arrived():
-        arrived.update((one.payload[-13:].decode().strip(), one.port) for one in outside.arrivals() if one.port in (7000, 7001))
+        arrived.update(
+            (one.payload[-13:].decode().strip(), one.port)
+            for one in outside.arrivals()
+            if one.port in (7000, 7001)
+        )
         return arrived >= expected
 
     wait_for(have_all_arrived, describe=lambda: str(arrived))
@@ -113,16 +128,25 @@ def test_a_checkpoint_outlives_its_source_and_the_agent(new_agent, busybox):
     agent.stop()
     agent.start()
 
-    first, second = agent.ok("fork", "snapshot:warm", "--name", "first"), agent.ok("run", "-d", "snapshot:warm")
+    first, second = (
+        agent.ok("fork", "snapshot:warm", "--name", "first"),
+        agent.ok("run", "-d", "snapshot:warm"),
+    )
     for copy in first, second:
         assert count(agent, copy) > 20
         assert_counts_on(agent, copy)
-        assert agent.shell(copy, "ls /bin/vi /mine 2>/dev/null || :; touch /mine; ps | grep -c 'sleep 60[0]'") == "1\n"
+        assert (
+            agent.shell(copy, "ls /bin/vi /mine 2>/dev/null || :; touch /mine; ps | grep -c 'sleep 60[0]'")
+            == "1\n"
+        )
         details = agent.inspect(copy)
         assert (details["address"], details["timeoutSeconds"]) == (None, 3600)
     grandchild = agent.ok("fork", "first", "--network", "bridge")
     assert agent.shell(grandchild, "ls /mine; wget -qO- api.test >/dev/null") == "/mine\n"
-    assert agent.output("snapshot:warm", "ls /bin/vi 2>/dev/null || pidof sleep || echo files only") == "files only\n"
+    assert (
+        agent.output("snapshot:warm", "ls /bin/vi 2>/dev/null || pidof sleep || echo files only")
+        == "files only\n"
+    )
     assert "variables of its checkpoint" in agent.refusal("run", "-e", "A=b", "snapshot:warm")
 
     agent.stop(signal.SIGKILL)
@@ -131,7 +155,11 @@ def test_a_checkpoint_outlives_its_source_and_the_agent(new_agent, busybox):
     assert agent.ok("wait", grandchild) == "143" and agent.cli("check").returncode == 0
 
 
-@pytest.mark.parametrize("flags", [["--init=false"], ["--read-only", "-w", "/tmp"], ["-it"], ["--mount", "/m=IMAGE"]], ids=lambda flags: flags[0])
+@pytest.mark.parametrize(
+    "flags",
+    [["--init=false"], ["--read-only", "-w", "/tmp"], ["-it"], ["--mount", "/m=IMAGE"]],
+    ids=lambda flags: flags[0],
+)
 def test_a_copy_keeps_what_was_fixed_at_its_sources_boot(agent, busybox, flags):
     script = "n=0; while :; do n=$((n + 1)); echo line $n; sleep 0.1; done"
     source = agent.detach(busybox, script, *[flag.replace("IMAGE", busybox) for flag in flags])
@@ -156,7 +184,9 @@ def test_a_refused_checkpoint_leaves_the_sandbox_running(agent, busybox, tmp_pat
     copy = agent.ok("fork", "--allow-secrets", source)
     assert "--allow-secrets" in agent.refusal("fork", copy)
     assert "one name" in agent.refusal("fork", "-n", "2", "--name", "x", "--allow-secrets", source)
-    assert "not enough" in agent.refusal("fork", "-n", "3", "--ephemeral-storage", "900Ti", "--allow-secrets", source)
+    assert "not enough" in agent.refusal(
+        "fork", "-n", "3", "--ephemeral-storage", "900Ti", "--allow-secrets", source
+    )
     assert {one["id"] for one in agent.ps()} == {source, copy}
     agent.ok("snapshots", "rm", "files")
 
@@ -172,7 +202,9 @@ def test_a_fork_that_does_not_fit_leaves_no_copy(new_agent, busybox):
 
 def test_a_paused_sandbox_runs_nothing_until_it_is_let_go(new_agent, busybox):
     agent = new_agent(ENABLED).start()
-    sandbox = agent.detach(busybox, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--name", "box")
+    sandbox = agent.detach(
+        busybox, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--name", "box"
+    )
     agent.shell(sandbox, "true")
     assert agent.ok("pause", "box", "box").split() == [sandbox] * 2
     assert "PAUSED" in agent.ok("ps") and [one["id"] for one in agent.ps("-f", "status=paused")] == [sandbox]
@@ -228,7 +260,9 @@ def test_another_runsc_gets_the_files_of_a_checkpoint_and_not_its_memory(new_age
     count(agent, source)
     agent.ok("checkpoint", source, "warm")
     runsc_wrapper(runsc, ": another build")
-    assert "the snapshot warm cannot be restored: it was made by another runsc" in agent.refusal("fork", "snapshot:warm")
+    assert "the snapshot warm cannot be restored: it was made by another runsc" in agent.refusal(
+        "fork", "snapshot:warm"
+    )
     assert "another runsc" in agent.snapshots()[0]["notRestorable"] and "files only" in agent.ok("snapshots")
     assert "another runsc" in agent.refusal("checkpoint", source, "again")
     agent.output("snapshot:warm", "test -e /count")
@@ -237,7 +271,11 @@ def test_another_runsc_gets_the_files_of_a_checkpoint_and_not_its_memory(new_age
 
 # Each is a runsc that gets one thing wrong, with the capability that it must cost.
 WRONG = {
-    "cannot": (MEMORY, 'case " $* " in *" checkpoint "*) echo "no such command" >&2; exit 2;; esac', "no such command"),
+    "cannot": (
+        MEMORY,
+        'case " $* " in *" checkpoint "*) echo "no such command" >&2; exit 2;; esac',
+        "no such command",
+    ),
     "never pauses": (FILES, 'case " $* " in *" pause "*) echo "not now" >&2; exit 1;; esac', "cannot pause"),
     "brings a file back": (
         MEMORY,

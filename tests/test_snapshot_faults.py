@@ -17,7 +17,9 @@ COMMANDS = ["commit", "checkpoint", "fork"]
 
 
 def begin(agent, command, source):
-    return agent.popen(*(["fork", "-n", "2", "snapshot:sound"] if command == "fork" else [command, source, "new"]))
+    return agent.popen(
+        *(["fork", "-n", "2", "snapshot:sound"] if command == "fork" else [command, source, "new"])
+    )
 
 
 def assert_whole_or_absent(agent, source, digest):
@@ -94,7 +96,11 @@ def test_a_sandbox_goes_on_even_if_what_held_it_still_is_killed_too(new_agent, b
 # The step of runsc before which the disk fills. After `resume`, the snapshot has yet to be sealed and named.
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_disk_fills_in_the_middle(new_agent, busybox, small_disk, tmp_path, command):
-    steps = {"commit": ["pause", "resume"], "checkpoint": ["checkpoint", "resume"], "fork": ["create", "restore"]}[command]
+    steps = {
+        "commit": ["pause", "resume"],
+        "checkpoint": ["checkpoint", "resume"],
+        "fork": ["create", "restore"],
+    }[command]
     fill = f"""
         if step=$(cat {tmp_path}/step 2>/dev/null) && [[ " $* " == *" $step "* ]] && rm {tmp_path}/step; then
             if [[ $step == pause ]]; then {RUNSC} "$@" || exit; fi
@@ -102,7 +108,10 @@ def test_the_disk_fills_in_the_middle(new_agent, busybox, small_disk, tmp_path, 
             if [[ $step == pause ]]; then exit; fi
         fi
     """
-    config = ENABLED.replace("32Mi", "24Mi") + f'runsc = "{runsc_wrapper(tmp_path / "runsc", fill)}"\nsandbox.max_output = "1Mi"'
+    config = (
+        ENABLED.replace("32Mi", "24Mi")
+        + f'runsc = "{runsc_wrapper(tmp_path / "runsc", fill)}"\nsandbox.max_output = "1Mi"'
+    )
     agent = new_agent(config, state_dir=small_disk / "state")
     baseline = footprint(agent.state_dir)
     source, digest = prepared(agent, busybox)

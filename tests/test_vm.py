@@ -48,7 +48,11 @@ def node(busybox_layer):
 
 class TestWithCgroupV2:
     def test_everything_is_proven(self, node):
+        output(
+            node, "timeout 300 sh -c 'while holdfast status | grep -q \"not tested yet\"; do sleep 2; done'"
+        )
         found = found_by(node, "holdfast status --json")
+        assert "memory limits" in found["holdfast.example/checkpoint=true"]["seen"]
         assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], (
             found
         )
@@ -66,6 +70,39 @@ class TestWithCgroupV2:
             assert (done.returncode, done.stdout) == (137, "") and "MEMORY_LIMIT_EXCEEDED" in done.stderr
             latest = json.loads(output(node, "holdfast ps --all --json"))[0]
             assert (latest["exitCode"], latest["diagnostic"]) == (137, "MEMORY_LIMIT_EXCEEDED")
+
+    def test_a_copy_is_held_to_its_own_memory_limit(self, node):
+        script = "trap 'dd if=/dev/zero of=/dev/null bs=150M count=1; exit' TERM; while :; do sleep 1; done"
+        source = output(
+            node, f"holdfast run -d --deny-all --memory 96Mi {BUSYBOX} sh -c {shlex.quote(script)}"
+        ).strip()
+        output(node, f"holdfast checkpoint --stop {source} small")
+        for flags, ending in [
+            ("", (137, "MEMORY_LIMIT_EXCEEDED")),
+            ("--memory 256Mi", (0, "STOPPED_BY_OPERATOR")),
+        ]:
+            copy = output(node, f"holdfast stop -t 120 $(holdfast fork {flags} snapshot:small)").strip()
+            [found] = json.loads(output(node, f"holdfast inspect {copy}"))
+            assert (found["exitCode"], found["reason"]) == ending
+        output(node, "holdfast snapshots rm small")
+
+    @pytest.mark.slow
+    def test_a_server_near_its_memory_limit_is_forked_and_a_copy_with_less_is_killed(self, node):
+        images.oci_image(node.share / "debian", [images.debian_layer()])
+        server = (
+            "import os, time; held = os.urandom(1 << 20) * 200; print('ready', flush=True); time.sleep(9999)"
+        )
+        source = output(
+            node, f'holdfast run -d --deny-all --memory 280Mi {DEBIAN} python3 -c "{server}"'
+        ).strip()
+        output(node, f"timeout 300 sh -c 'until holdfast logs {source} | grep -q ready; do sleep 1; done'")
+        copy = output(node, f"holdfast fork {source}").strip()
+        output(node, f"holdfast exec {source} true; holdfast exec {copy} true")
+        done = node.run(f'holdfast exec {copy} python3 -c "{TOUCH.format(150)}"')
+        assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
+        done = node.run(f"set -e; small=$(holdfast fork --memory 128Mi {source}); holdfast wait $small")
+        assert done.stdout == "137\n" or "memory limit" in done.stderr, done.stdout + done.stderr
+        output(node, f"holdfast rm -f {source}")
 
     def test_a_further_command_counts_against_the_memory_limit(self, node):
         sandbox = output(node, f"holdfast run -d --memory 128Mi {BUSYBOX} sleep 600").strip()

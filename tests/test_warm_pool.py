@@ -216,3 +216,48 @@ def test_a_bad_setting_is_refused_at_start_up(tmp_path, variables, words):
     env = {"HOLDFAST_STATE_DIR": str(tmp_path / "state"), "HOLDFAST_WARM_POOL_SIZE": "1"} | variables
     done = holdfast("serve", env=env)
     assert done.returncode == 1 and words in done.stderr and not (tmp_path / "state").exists()
+
+
+def test_each_template_has_its_own_pools_and_a_change_to_one_leaves_the_others(new_agent, busybox):
+    def by_pool():
+        found = {}
+        for path in agent.state_dir.glob("sandboxes/*/record.json"):
+            if (record := json.loads(path.read_text()))["is_spare"]:
+                found[record["environment"]["template"], record["port"] is None] = record["id"]
+        return found
+
+    def set_up(text):
+        sandbox = agent.detach(busybox, "sleep 600", "--ephemeral-storage", "4Mi")
+        agent.shell(sandbox, f"echo {text} >/file")
+        agent.ok("commit", "--force", sandbox, "ready")
+
+    templates = f"""snapshots.enabled = true
+        templates.plain = {{ image = "{busybox}", ephemeral_storage = "8Mi", warm = 1, warm_deny_all = 1 }}
+        templates.ready = {{ image = "snapshot:ready", warm_deny_all = 1 }}"""
+    agent = new_agent(settings(busybox, more=templates)).start()
+    wait_for(
+        lambda: pool(agent)["ready"] == 3 and "there is no snapshot" in (pool(agent)["problem"] or ""), 60
+    )
+    set_up("first")
+    filled(agent)
+    before = by_pool()
+    assert set(before) == {(None, False), ("plain", False), ("plain", True), ("ready", True)}
+    assert "plain, deny-all: 1 of 1 ready" in agent.cli("status").stdout
+
+    set_up("second")
+    wait_for(lambda: by_pool().get(("ready", True), before["ready", True]) != before["ready", True])
+    filled(agent)
+    after = by_pool()
+    assert {key for key in before if before[key] == after[key]} == set(before) - {("ready", True)}
+    script = (
+        "hostname; cat /file 2>/dev/null; wget -qO /dev/null api.test 2>/dev/null && echo out || echo shut"
+    )
+    assert agent.output("template:ready", script, "--deny-all").split() == [
+        after["ready", True],
+        "second",
+        "shut",
+    ]
+    assert agent.output("template:plain", script, "--deny-all").split() == [after["plain", True], "shut"]
+    assert agent.output("template:plain", script, *STRICT).split() == [after["plain", False], "out"]
+    assert agent.output(busybox, script).split() == [after[None, False], "out"]
+    assert 'did you mean "plain"' in agent.refusal("run", "template:plian", "true")

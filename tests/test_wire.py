@@ -67,7 +67,4 @@ def test_names_numbers_and_types_match_the_sdk(version):
         declared |= declarations(ours(dialect)[name])
     if dialect == "B" and version != "0.8.0":
         del declared["axern.control.common.v1.ImageMount"][0]["readonly"]
-    if dialect == "C":
-        # The node has no such capability to report.
-        del published["axern.control.capability.v1.PlatformCapability"]["PLATFORM_CAPABILITY_ROOTFS_SNAPSHOT"]
     assert len(declared) > 100 and declared == {key: published.get(key) for key in declared}

@@ -19,7 +19,7 @@ use model::{
     profile::Fit,
     sandbox::{Phase, Record},
 };
-use node::{Node, warm_pool::Pool, probe::MAX_TRANSITIONS};
+use node::{Node, probe::MAX_TRANSITIONS, warm_pool::Pool};
 use serde::{Deserialize, Serialize};
 use warnings::warnings;
 

@@ -28,4 +28,6 @@ def stored(agent):
 
 
 def assert_only_named_stay(agent):
-    wait_for(lambda: stored(agent) == {one["id"] for one in agent.snapshots()}, describe=lambda: str(stored(agent)))
+    wait_for(
+        lambda: stored(agent) == {one["id"] for one in agent.snapshots()}, describe=lambda: str(stored(agent))
+    )

@@ -1,0 +1,15 @@
+"""axern-sdk's Sandbox, with the calls that only holdfast serves."""
+
+from ._sandbox import Sandbox, Stats, Terms
+from ._snapshots import Snapshot, export_snapshot, push_snapshot, remove_snapshot, snapshots
+
+__all__ = [
+    "Sandbox",
+    "Snapshot",
+    "Stats",
+    "Terms",
+    "export_snapshot",
+    "push_snapshot",
+    "remove_snapshot",
+    "snapshots",
+]
