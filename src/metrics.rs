@@ -105,6 +105,8 @@ fn describe_node(page: &mut Page, status: &Status) {
         "The sandboxes on record",
         states.map(|(state, count)| (label("state", state), count as u64)),
     );
+    page.gauge("snapshots", "Snapshots that have a name", status.snapshots.count as u64);
+    page.gauge("snapshots_size_bytes", "What all snapshots take on the disk", status.snapshots.size_bytes);
     if let Some(pool) = &status.warm_pool {
         page.gauge("warm_pool_size", "How many sandboxes it is to keep booted", pool.size as u64);
         page.gauge("warm_pool_ready", "Sandboxes that are booted and wait for a claim", pool.ready as u64);

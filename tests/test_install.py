@@ -2,13 +2,16 @@
 
 import json
 import re
+import sqlite3
 import tarfile
+from contextlib import closing
 from unittest.mock import ANY
 
 from axern.control.environment.v1 import environment_pb2 as environments
 from axern.control.environment.v1.environment_pb2_grpc import EnvironmentControlStub
 
 from support.agent import BINARY, holdfast
+from support.snapshots import once_tested
 from support.system import sh
 from vm import REPO
 
@@ -40,14 +43,34 @@ def test_each_command_has_a_man_page_and_completions_and_a_configuration_is_kept
     assert all(list(root.glob(f"share/{shell}/*/*holdfast*")) for shell in ("zsh", "fish"))
 
 
-def test_a_state_directory_of_format_1_opens_whole(new_agent):
+def format_of(agent):
+    with closing(sqlite3.connect(agent.state_dir / "holdfast.db")) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_state_directory_of_format_2_opens_with_its_snapshots(new_agent):
+    """Its image has only text files, so the guest helper's own steps read them. The checkpoint is there without its files."""
+    agent = new_agent("snapshots.enabled = true")
+    with tarfile.open(REPO / "tests/golden/format-2.tar.gz") as archive:
+        archive.extractall(agent.state_dir, filter="data")
+    printed = json.loads((REPO / "tests/golden/format-2.json").read_text())
+
+    checkpoint, *commits = agent.start().snapshots()
+    assert commits == printed[1:] and format_of(agent) == 2
+    assert checkpoint | {"damage": None, "notRestorable": None, "sizeBytes": ANY} == printed[0]
+    steps = ["read /base", "read /first", "read /second", "read /deleted"]
+    found = agent.ok("run", "snapshot:second", "/.holdfast/init", "exercise", *steps).splitlines()
+    assert found == [f"reply {text.hex()}" for text in (b"base", b"one", b"two")] + ["absent"]
+
+
+def test_a_state_directory_of_format_1_opens_whole_and_is_migrated_at_the_first_snapshot(new_agent, busybox):
     """As the first release left it, less its images, beside what that release's commands printed."""
-    agent = new_agent('retention.time = "3650d"')
+    agent = new_agent('retention.time = "3650d"\nsnapshots.enabled = true')
     with tarfile.open(REPO / "tests/golden/format-1.tar.gz") as archive:
         archive.extractall(agent.state_dir, filter="data")
     printed = json.loads((REPO / "tests/golden/format-1.json").read_text())
     agent.start()
-    added = {"name": None, "reason": None, "labels": ANY}
+    added = {"name": None, "reason": None, "labels": ANY, "paused": False}
     assert agent.ps("--all") == [row | added | {"allocationId": row["id"]} for row in printed["ps"]]
     for sandbox, expected in printed["sandboxes"].items():
         assert {"logs": agent.cli("logs", sandbox).stdout, "egress": agent.egress_log(sandbox)} == expected
@@ -55,3 +78,9 @@ def test_a_state_directory_of_format_1_opens_whole(new_agent):
         request = environments.GetEnvironmentRequest(environment_id=printed["environment"])
         assert EnvironmentControlStub(channel).GetEnvironment(request).environment.labels == {"team": "a"}
     assert agent.cli("check").returncode == 0 and "makes no sense" not in agent.log.read_text()
+
+    before, sandbox = agent.ps("--all"), agent.detach(busybox, "sleep 600")
+    assert agent.ok("pause", sandbox) and format_of(once_tested(agent)) == 1
+    agent.ok("commit", sandbox, "first")
+    agent.stop()
+    assert format_of(agent.start()) == 2 and agent.ps("--all")[1:] == before

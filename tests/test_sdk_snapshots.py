@@ -271,7 +271,7 @@ def test_pip_installs_the_package_and_the_example_runs_its_rollouts(node, tmp_pa
     sh(f"""
         mkdir -p {home}/clients {tmp_path}/repository; cp -r {REPO}/clients/python {home}/clients; cd {home}
         git init -q; git add .; git -c user.name=tests -c user.email=tests@example.com commit -qm all
-        {sys.executable} -m pip install -q --no-index --no-deps --no-build-isolation --target {tmp_path}/site '{source.format(home=home)}'
+        {sys.executable} -m pip install -q --no-index --no-deps --no-build-isolation -t {tmp_path}/site '{source.format(home=home)}'
         test -e {tmp_path}/site/holdfast/py.typed; ln -s built {tmp_path}/repository/link
     """)
     env = {"AXERN_ENDPOINT": f"unix:{node.socket}"} | path_of(NEWEST)

@@ -30,7 +30,7 @@ def test_the_first_releases_sandboxes_go_on(
     debians_runsc, new_agent, monkeypatch, outside, busybox, tmp_path
 ):
     assert RELEASED.exists(), f"there is no {RELEASED}; scripts/build-released builds it"
-    agent = new_agent()
+    agent = new_agent(HOLDFAST_SNAPSHOTS_ENABLED="true")
     untouched = footprint(agent.state_dir)
     with monkeypatch.context() as patch:
         patch.setattr("support.agent.BINARY", RELEASED)
@@ -72,6 +72,9 @@ def test_the_first_releases_sandboxes_go_on(
     assert agent.cli("extend", "--idle-timeout", "1h", stays).returncode == 0
     for lacking in ["extend", "--timeout", "1h", stays], ["exec", "-d", stays, "true"]:
         assert "an older holdfast" in agent.cli(*lacking).stderr
+
+    assert "an older holdfast" in agent.refusal("checkpoint", stays, "memory")
+    assert agent.output(agent.ok("commit", stays, "files"), "cat /copy") == "kept\n"
 
     outside.arrivals()
     allowed = fetch("api.test/allowed")

@@ -29,7 +29,7 @@ use super::{
 static IMPORTS: Lane = Lane::new(64);
 
 impl Api {
-    fn template(&self, name: &str) -> Result<&Template, Status> {
+    pub(super) fn template(&self, name: &str) -> Result<&Template, Status> {
         let templates = &self.node.config.templates;
         templates.get(name).ok_or_else(|| {
             let known: Vec<_> = templates.keys().map(String::as_str).collect();

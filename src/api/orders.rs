@@ -78,9 +78,9 @@ impl Api {
         has_policy: bool,
     ) -> Result<(Order, Vec<Hold>), Status> {
         let config = &self.node.config;
-        if let Some(template) = environment.template.as_ref().and_then(|name| config.templates.get(name)) {
-            let storage_bytes = template.limits.storage_bytes.filter(|_| !request.read_only);
-            request.limits = request.limits.or(Amounts { storage_bytes, ..template.limits });
+        if let Some(template) = environment.template.as_ref().map(|name| self.template(name)).transpose()? {
+            let storage_bytes = template.ephemeral_storage.filter(|_| !request.read_only);
+            request.limits = request.limits.or(Amounts { storage_bytes, ..template.into() });
         }
         let checkpoint = self.checkpoint_for(&environment, &request).await?;
         let mut defaults = config.sandbox.clone();

@@ -1,6 +1,6 @@
 //! `Snapshots`.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, io, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use base::{Lane, text::printable};
@@ -10,13 +10,15 @@ use image::{
     DockerConfig,
     snapshots::{Export, Stored},
 };
-use model::{image::Reference, sandbox::check_name};
+use model::{image::Reference, name::check_name};
 use node::{Node, snapshots::Order};
 use runtime::Machine;
-use tokio_util::{
-    io::{ReaderStream, SyncIoBridge},
-    sync::CancellationToken,
+use tokio::{
+    io::{AsyncWriteExt, DuplexStream},
+    runtime::Handle,
+    time::timeout,
 };
+use tokio_util::{io::ReaderStream, sync::CancellationToken};
 use tonic::{Request, Response, Status};
 use wire::pb::{agent as pb, agent::snapshots_server::Snapshots};
 
@@ -24,6 +26,21 @@ use super::{Api, CALLS, Replies, Reply, errors::failed};
 
 /// Each compresses a whole image, and has it on the disk until it has been sent.
 static EXPORTS: Lane = Lane::new(4);
+
+/// For a client to take the next part of an export, whose turn it holds meanwhile.
+const READING_TIME: Duration = Duration::from_secs(300);
+
+struct Patient(DuplexStream);
+
+impl io::Write for Patient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Handle::current().block_on(async { timeout(READING_TIME, self.0.write(bytes)).await })?
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// Blocks, briefly.
 fn describe(machine: &Machine, name: Option<String>, stored: &Stored) -> pb::Snapshot {
@@ -57,9 +74,7 @@ fn describe(machine: &Machine, name: Option<String>, stored: &Stored) -> pb::Sna
 
 /// Blocks.
 fn export(node: &Node, name: &str, cancelled: &CancellationToken) -> Result<Export> {
-    let images = &node.machine.images;
-    let (image, _hold) = images.snapshot(name)?;
-    images.export(&image, &|bytes| node.images.make_room(bytes), cancelled)
+    node.machine.images.export(name, &|bytes| node.images.make_room(bytes), cancelled)
 }
 
 #[tonic::async_trait]
@@ -125,7 +140,7 @@ impl Snapshots for Api {
         let sending = tokio::spawn(EXPORTS.run(move || {
             let export = export(&node, &name, &cancelled)?;
             ready.send(()).ok();
-            export.write_archive(SyncIoBridge::new(writer))
+            export.write_archive(Patient(writer))
         }));
         when_ready.await.ok();
         let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES)

@@ -30,7 +30,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     // All that can be wrong with the input is found before anything is changed.
     let config = node::named(Config::load(arguments.config.as_deref())?);
     let link = Link::new(&config)?;
-    warm_pool::pools(&config)?;
+    node::pools(&config)?;
     node::require_root()?;
     let clients = tls::Listener::for_clients(&config)?;
     let cluster = tls::Listener::for_the_cluster(&config, link.as_deref())?;

@@ -19,7 +19,7 @@ use model::{
     profile::Fit,
     sandbox::{Phase, Record},
 };
-use node::{Node, probe::MAX_TRANSITIONS, warm_pool::Pool};
+use node::{Node, Pool, probe::MAX_TRANSITIONS};
 use serde::{Deserialize, Serialize};
 use warnings::warnings;
 
@@ -44,6 +44,7 @@ pub struct Status {
     pub imports: Vec<Import>,
     /// All pools together. Absent while there is none.
     pub warm_pool: Option<WarmPool>,
+    pub snapshots: Snapshots,
     /// Absent on a stand-alone node.
     pub control_plane: Option<ControlPlane>,
     /// Absent outside Kubernetes.
@@ -135,6 +136,16 @@ pub struct WarmPool {
     pub problem: Option<String>,
     /// Those of its pools that templates have.
     pub templates: Vec<TemplatePool>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Snapshots {
+    /// Of those that have a name.
+    pub count: usize,
+    /// Of all, as the quota counts them.
+    pub size_bytes: u64,
+    pub max_size_bytes: Option<u64>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -268,7 +279,7 @@ impl Status {
         let records = node.sandboxes.records();
         let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
         let (starting, active) = (count(Phase::Starting), count(Phase::Active));
-        let fit = node.fit();
+        let (fit, snapshots) = (node.fit(), machine.images.snapshots.all());
         Ok(Self {
             node_id: node.config.node_id.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -299,6 +310,11 @@ impl Status {
             sandboxes: Sandboxes { starting, active, stopped: records.len() - starting - active },
             imports: machine.images.under_way().into_iter().map(import).collect(),
             warm_pool: (!node.pools.is_empty()).then(|| warm_pool(node)),
+            snapshots: Snapshots {
+                count: snapshots.iter().filter(|(name, _)| name.is_some()).count(),
+                size_bytes: snapshots.iter().map(|(_, one)| one.bytes()).sum(),
+                max_size_bytes: node.config.snapshots.max_size,
+            },
             control_plane: link.map(|link| control_plane(node, link, &records)),
             warnings: [
                 warnings(node, &budget, &room),

@@ -68,7 +68,7 @@ class Sandbox(axern_sdk.Sandbox):
         labels: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
-        """`options` are those of axern-sdk's Sandbox. The agent ends it `timeout` seconds after its start, with or without a client."""
+        """`options` are those of axern-sdk's Sandbox. The agent ends it `timeout` seconds after its start, client or no client."""
         own = {"holdfast/name": name, "holdfast/keep-files": "true" if keep_files else ""}
         labels = (
             (labels or {})

@@ -109,6 +109,15 @@ impl Images {
         self.hold(&image, false).map(|hold| (image, hold))
     }
 
+    /// Of a snapshot, by its name or its id. The limits on an import bound it too.
+    pub fn export(&self, name: &str, has_room: HasRoom<'_>, cancelled: &CancellationToken) -> Result<Export> {
+        let stored = self.snapshots.find(name)?;
+        let (image, _hold) = self.snapshot(&stored.id)?;
+        let (about, allowance) =
+            ((&image.defaults, stored.snapshot()?.created_ms), Allowance::new(&self.config.images, has_room));
+        Export::build(&self.mount(&image)?, about, &self.layout.scratch(), allowance, cancelled)
+    }
+
     /// `credentials` come before the node's own logins.
     pub fn push(
         &self,

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod config;
 pub mod dialect;
 pub mod image;
+pub mod name;
 pub mod network;
 pub mod policy;
 pub mod profile;

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::image::SNAPSHOT_PREFIX as PREFIX;
 use crate::{
     image::{Defaults, Image},
     sandbox::{Amounts, Lifetime, Record, Request, Setup, mounts::Mount},
 };
 
-/// Of the image form `snapshot:NAME`.
-pub const PREFIX: &str = "snapshot:";
 /// A deeper chain is flattened. Each layer slows every look-up, and the kernel takes 256 bytes for all of their names.
 pub const MAX_LAYERS: usize = 8;
 

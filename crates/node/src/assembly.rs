@@ -26,10 +26,10 @@ use crate::{
     consistency,
     driver::Drivers,
     image_cache::ImageCache,
+    pool::{self, Pool},
     probe::{Probes, SharedLedger},
     real_host::RealHost,
     store::Store,
-    warm_pool::{self, Pool},
 };
 
 /// A repair must not run beside another, or after the host has been dismantled.
@@ -89,7 +89,7 @@ impl Node {
         let started = Instant::now();
         process::raise_open_file_limit();
         let config = Arc::new(named(config));
-        let (fleet, pools) = (fleet(&config)?, warm_pool::pools(&config)?);
+        let (fleet, pools) = (fleet(&config)?, pool::pools(&config)?);
         let (layout, state_lock) = Layout::claim(&config.state_dir)?;
         // From here on, a disk that takes nothing is for the probes to report.
         let archive = Archive::open(&layout)?;

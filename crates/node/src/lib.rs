@@ -52,6 +52,7 @@ pub use allocations::AllocationRequest;
 pub use assembly::{Node, named, require_root};
 pub use consistency::teardown;
 pub use extension::ExtendError;
+pub use pool::{Pool, pools};
 pub use registry::{LookupError, Registry};
 pub use sandbox::Sandbox;
 pub use visits::Visit;

@@ -1,14 +1,76 @@
-//! Which request a sandbox of the warm pool suits. Pure.
+//! Which warm pools there are, and which request a sandbox of one suits. Pure.
 //!
 //! A pooled sandbox is booted and verified, and has not been given a workload. It has a record like
 //! any other, so it is charged, checked and cleaned up like any other. A claim replaces that record
 //! under the same id.
 
+use anyhow::{Result, anyhow};
+use base::last_error::LastError;
 use model::{
     capability::{Evidence, Reason, Snapshot},
-    sandbox::Record,
+    config::{Config, Template, WarmPool},
+    policy::Policy,
+    sandbox::{Record, Request, Spec},
 };
 use strum::VariantNames;
+
+/// A rule that allows nothing, since the name cannot exist. With it a pooled sandbox has the same
+/// kernel rules as any policy of domains, so such a claim changes none.
+const NOWHERE: &str = "warm-pool.invalid";
+
+/// Sandboxes that are kept booted, all alike.
+pub struct Pool {
+    pub id: String,
+    /// Absent for that of `[warm_pool]`.
+    pub template: Option<String>,
+    pub size: usize,
+    pub filling: LastError,
+    pub(crate) reference: String,
+    pub(crate) spec: Spec,
+}
+
+impl Pool {
+    pub fn has_network(&self) -> bool {
+        self.spec.has_link()
+    }
+}
+
+/// Those that the configuration gives a size.
+pub fn pools(config: &Config) -> Result<Vec<Pool>> {
+    let WarmPool { size, image, memory, ephemeral_storage, cpu } = config.warm_pool.clone();
+    let nameless = Template {
+        image: image.unwrap_or_default(),
+        memory,
+        ephemeral_storage,
+        cpu,
+        warm: size,
+        warm_deny_all: 0,
+    };
+    let with_network = NOWHERE
+        .parse()
+        .and_then(|rule| Policy::strict(vec![rule], Vec::new()))
+        .map_err(anyhow::Error::msg)?;
+    let mut pools = Vec::new();
+    for (name, template) in
+        config.templates.iter().map(|(name, one)| (Some(name), one)).chain([(None, &nameless)])
+    {
+        let kinds = [(template.warm, with_network.clone()), (template.warm_deny_all, Policy::DenyAll)];
+        for (size, policy) in kinds.into_iter().filter(|(size, _)| *size > 0) {
+            let table = name.map_or_else(|| "warm_pool".into(), |name| format!("templates.{name}"));
+            let spec =
+                Spec::new(Request { limits: template.into(), policy, ..Request::default() }, &config.sandbox);
+            pools.push(Pool {
+                id: format!("pool-{}", pools.len()),
+                template: name.cloned(),
+                size,
+                filling: LastError::routine("fill the warm pool"),
+                reference: template.image.clone(),
+                spec: spec.map_err(|cause| anyhow!("{table}: {cause}"))?,
+            });
+        }
+    }
+    Ok(pools)
+}
 
 /// What a pooled sandbox was made under. One that was made under anything else is not used.
 #[derive(Debug, Clone, PartialEq, Eq)]

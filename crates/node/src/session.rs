@@ -98,7 +98,10 @@ impl Drop for Replies {
         let Some((socket, gate)) = self.socket.take().filter(|_| record.ending().is_none()) else { return };
         tokio::spawn(async move { (standby::until_closed(socket).await, gate) }.map(drop));
         if !self.to_workload && record.spec.pids_limit >= standby::MIN_PIDS_LIMIT {
-            tokio::spawn(async move { sandbox.standby.keep(&sandbox).await });
+            tokio::spawn(async move {
+                let leave = || sandbox.gate.try_read().ok().filter(|_| !sandbox.is_paused());
+                sandbox.standby.keep(sandbox.shim.clone(), &sandbox.shim_calls, leave, sandbox.ended()).await
+            });
         }
     }
 }

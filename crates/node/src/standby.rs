@@ -18,8 +18,6 @@ use tokio::{
     sync::{Mutex, oneshot},
 };
 
-use crate::Sandbox;
-
 const LIFE: Duration = Duration::from_secs(30);
 /// For the helper to close its end of a session that is over.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
@@ -67,19 +65,21 @@ impl Standby {
         }
     }
 
-    /// Unless there is one already, or the sandbox is to be still. Returns when it has been taken or closed.
-    pub async fn keep(&self, sandbox: &Sandbox) {
-        let Ok(gate) = sandbox.gate.try_read() else { return };
+    /// Unless there is one already, or `leave` gives nothing to hold while it is opened. Returns when it has been taken or closed.
+    pub async fn keep<T>(
+        &self,
+        shim: Shim,
+        calls: &Lane,
+        leave: impl FnOnce() -> Option<T>,
+        until: impl Future,
+    ) {
         let (mut slot, (taken, mut when_taken)) = (self.0.lock().await, oneshot::channel());
-        if slot.is_some() || sandbox.is_paused() {
-            return;
-        }
-        *slot =
-            open(sandbox.shim.clone(), &sandbox.shim_calls, false).await.ok().map(|sockets| (sockets, taken));
-        drop((slot, gate));
+        let Some(leave) = slot.is_none().then(leave).flatten() else { return };
+        *slot = open(shim, calls, false).await.ok().map(|sockets| (sockets, taken));
+        drop((slot, leave));
         tokio::select! {
             _ = &mut when_taken => return,
-            _ = tokio::time::timeout(LIFE, sandbox.ended()) => {}
+            _ = tokio::time::timeout(LIFE, until) => {}
         }
         drop(when_taken);
         self.0.lock().await.take_if(|(_, taken)| taken.is_closed());

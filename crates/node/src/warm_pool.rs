@@ -7,18 +7,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use base::{blocking, last_error::LastError};
+use base::blocking;
 use futures_util::future::join_all;
 use image::Hold;
 use model::{
-    config::{Config, Template, WarmPool},
     image::{Format, Image, Reference},
-    policy::Policy,
-    sandbox::{Amounts, Environment, Kind, Request, Spec},
+    sandbox::{Environment, Kind},
     snapshot::{self, Feature},
 };
 
-use crate::{CreateError, Node, pool::Basis};
+use crate::{
+    CreateError, Node,
+    pool::{Basis, Pool},
+};
 
 /// How soon it notices disk that has come free, and tries again after a failure.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -26,58 +27,6 @@ const INTERVAL: Duration = Duration::from_secs(5);
 const HEAD_START: Duration = Duration::from_millis(100);
 /// How soon it follows a tag that has moved.
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(300);
-/// A rule that allows nothing, since the name cannot exist. With it a pooled sandbox has the same
-/// kernel rules as any policy of domains, so such a claim changes none.
-const NOWHERE: &str = "warm-pool.invalid";
-
-/// Sandboxes that are kept booted, all alike.
-pub struct Pool {
-    pub id: String,
-    /// Absent for that of `[warm_pool]`.
-    pub template: Option<String>,
-    pub size: usize,
-    pub filling: LastError,
-    reference: String,
-    spec: Spec,
-}
-
-impl Pool {
-    pub fn has_network(&self) -> bool {
-        self.spec.has_link()
-    }
-}
-
-/// Those that the configuration gives a size.
-pub fn pools(config: &Config) -> Result<Vec<Pool>> {
-    let WarmPool { size, image, memory, ephemeral_storage, cpu } = config.warm_pool.clone();
-    let limits = Amounts { cpu_milli: cpu, memory_bytes: memory, storage_bytes: ephemeral_storage };
-    let nameless = Template { image: image.unwrap_or_default(), limits, warm: size, warm_deny_all: 0 };
-    let with_network = NOWHERE
-        .parse()
-        .and_then(|rule| Policy::strict(vec![rule], Vec::new()))
-        .map_err(anyhow::Error::msg)?;
-    let mut pools = Vec::new();
-    for (name, template) in
-        config.templates.iter().map(|(name, one)| (Some(name), one)).chain([(None, &nameless)])
-    {
-        let kinds = [(template.warm, with_network.clone()), (template.warm_deny_all, Policy::DenyAll)];
-        for (size, policy) in kinds.into_iter().filter(|(size, _)| *size > 0) {
-            let table = name.map_or_else(|| "warm_pool".into(), |name| format!("templates.{name}"));
-            let spec =
-                Spec::new(Request { limits: template.limits, policy, ..Request::default() }, &config.sandbox);
-            pools.push(Pool {
-                id: format!("pool-{}", pools.len()),
-                template: name.cloned(),
-                size,
-                filling: LastError::routine("fill the warm pool"),
-                reference: template.image.clone(),
-                spec: spec.map_err(|cause| anyhow!("{table}: {cause}"))?,
-            });
-        }
-    }
-    Ok(pools)
-}
-
 struct Keeper<'a> {
     node: &'a Arc<Node>,
     pool: &'a Pool,

@@ -35,7 +35,14 @@ pub const SIDECARS: &str = "gvisor-bin";
 pub(super) const MISTAKEN_FOR_THE_HOST: &str = "root network namespace";
 
 /// In the warning that runsc gives for [`process::refuse_barrier_registration`].
-pub(super) const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
+const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
+
+/// What runsc said, as one line, without what we made it say.
+pub(super) fn summary(said: &str) -> String {
+    text::one_line(
+        &said.split_inclusive('\n').filter(|line| !line.contains(BARRIER_WARNING)).collect::<String>(),
+    )
+}
 
 #[derive(Debug)]
 pub struct Runsc {

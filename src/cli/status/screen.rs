@@ -11,7 +11,7 @@ use cluster::kubernetes::Kubernetes;
 
 use crate::{
     cli::terminal::age,
-    status::{Capability, ControlPlane, Identity, Status, Transition, WarmPool},
+    status::{Capability, ControlPlane, Identity, Snapshots, Status, Transition, WarmPool},
 };
 
 const GREEN: &str = "32";
@@ -207,6 +207,18 @@ impl Screen {
                         &format!("{}{kind}: {} of {} ready", one.name, one.ready, one.size),
                     );
                 }
+            }
+            if let stored @ Snapshots { count: 1.., .. } = &status.snapshots {
+                let most = stored.max_size_bytes.map(|bytes| format!(" of {}", format_bytes(bytes)));
+                self.field(
+                    "Snapshots",
+                    &format!(
+                        "{}, in {}{}",
+                        stored.count,
+                        format_bytes(stored.size_bytes),
+                        most.unwrap_or_default()
+                    ),
+                );
             }
             if status.draining {
                 self.paragraph(

@@ -4,22 +4,21 @@ use std::{
     fs::File,
     io::{BufWriter, Read, Seek, Write},
     os::unix::ffi::OsStrExt,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, ensure};
 use flate2::{Compression, write::GzEncoder};
 use host::{jail::Jail, mount::Overlay};
-use model::image::{Defaults, Image};
+use model::image::Defaults;
 use oci_spec::image::{Arch, MediaType};
 use serde_json::{Value, json};
 use tar::{Builder, EntryType};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Images,
-    allowance::{Allowance, HasRoom},
+    allowance::Allowance,
     digesting::{Digesting, digest_of},
     tar_entry::TarEntry,
     tree::{self, Entry, Packer},
@@ -60,23 +59,20 @@ fn configuration(defaults: &Defaults, created_ms: u64, diff_id: &str) -> Value {
     })
 }
 
-impl Images {
-    /// The caller holds `image`, which is a snapshot. The limits on an import bound it too.
-    pub fn export(
-        &self,
-        image: &Image,
-        has_room: HasRoom<'_>,
+impl Export {
+    /// `lowers` are the snapshot's directories, from the top down.
+    pub(crate) fn build(
+        lowers: &[PathBuf],
+        (defaults, created_ms): (&Defaults, u64),
+        scratch: &Path,
+        mut allowance: Allowance<'_>,
         cancelled: &CancellationToken,
-    ) -> Result<Export> {
-        let created_ms =
-            self.snapshots.find(image.layers.first().context("it is no snapshot")?)?.snapshot()?.created_ms;
-        let lowers = self.mount(image)?;
-        let overlay = Overlay::new(&lowers, None)?;
+    ) -> Result<Self> {
+        let overlay = Overlay::new(lowers, None)?;
         let top = Jail::open(&overlay.root())?.top()?;
-        let file = tempfile::tempfile_in(self.layout.scratch()).context("cannot make a work file")?;
+        let file = tempfile::tempfile_in(scratch).context("cannot make a work file")?;
         let compressed = GzEncoder::new(Digesting::new(BufWriter::new(file)), Compression::new(3));
-        let (mut packer, mut allowance) =
-            (Packer::new(Digesting::new(compressed), true), Allowance::new(&self.config.images, has_room));
+        let mut packer = Packer::new(Digesting::new(compressed), true);
         let here = Path::new(".");
         packer.add(&Entry {
             dir: &top,
@@ -101,18 +97,16 @@ impl Images {
         let (mut layer, layer_digest) = (buffered.into_inner()?, format!("sha256:{layer_digest}"));
         layer.rewind()?;
 
-        let configuration = serde_json::to_vec(&configuration(&image.defaults, created_ms, &diff_id))?;
+        let configuration = serde_json::to_vec(&configuration(defaults, created_ms, &diff_id))?;
         let manifest = serde_json::to_vec(&json!({
             "schemaVersion": 2,
             "mediaType": MediaType::ImageManifest,
             "config": descriptor(&MediaType::ImageConfig, &configuration),
             "layers": [{"mediaType": MediaType::ImageLayerGzip, "digest": layer_digest, "size": layer_bytes}],
         }))?;
-        Ok(Export { layer, layer_digest, layer_bytes, configuration, manifest })
+        Ok(Self { layer, layer_digest, layer_bytes, configuration, manifest })
     }
-}
 
-impl Export {
     /// Of its manifest.
     pub fn digest(&self) -> String {
         digest_of(&self.manifest)

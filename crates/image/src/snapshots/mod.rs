@@ -20,9 +20,6 @@ use host::layout::Layout;
 use model::{image::Image, snapshot::Snapshot};
 pub use stored::{Draft, Stored};
 
-/// The directory in a layer's filesystem that is the layer.
-pub(crate) const TREE: &str = "tree";
-
 #[derive(Debug, thiserror::Error)]
 pub enum SnapshotError {
     #[error("there is no snapshot {0}; `holdfast snapshots` lists them")]

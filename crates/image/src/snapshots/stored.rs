@@ -12,8 +12,8 @@ use host::{disk, mount};
 use model::snapshot::{Seal, Snapshot};
 use tempfile::TempDir;
 
-use super::{TREE, seal};
-use crate::tree::Survey;
+use super::seal;
+use crate::tree::{Survey, TREE};
 
 const DOCUMENT: &str = "snapshot.json";
 const LAYER: &str = "layer.ext4";
@@ -67,14 +67,16 @@ impl Draft {
     }
 }
 
+/// A file's stamp when it was last verified, with what was wrong then.
+type Verdict = (Option<[u64; 5]>, Option<String>);
+
 /// It is not collected while anyone holds this.
 pub struct Stored {
     pub id: String,
     dir: PathBuf,
     /// Or why that cannot be read.
     document: Result<Snapshot, String>,
-    /// Each file's stamp when it was last verified, with what was wrong then.
-    verified: Mutex<HashMap<PathBuf, (Option<[u64; 5]>, Option<String>)>>,
+    verified: Mutex<HashMap<PathBuf, Verdict>>,
     /// Held while a file is read through, so that many starts read it once.
     verifying: Mutex<()>,
     mounting: Mutex<()>,

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use host::jail::JailedDir;
 
-use super::{Entry, aliases::Index, copy::Copier, descend, shown, walk};
+use super::{Entry, Visitor, aliases::Index, copy::Copier, descend, shown, walk};
 
 const BLOCK: u64 = 4096;
 
@@ -27,15 +27,6 @@ pub struct Changes {
     pub index: Index,
     /// Paths from the top that stay as they are below.
     pub left_out: Vec<PathBuf>,
-}
-
-pub(super) trait Visitor {
-    /// An opaque directory hides what is below it. Its entries follow, and then its [`Self::leave`].
-    fn enter(&mut self, entry: &Entry<'_>, is_opaque: bool) -> Result<()>;
-    fn leave(&mut self, entry: &Entry<'_>) -> Result<()>;
-    /// A regular file, a link or a FIFO.
-    fn add(&mut self, entry: &Entry<'_>) -> Result<()>;
-    fn remove(&mut self, name: &OsStr) -> Result<()>;
 }
 
 /// Further paths to look at, as a tree of names.

@@ -16,8 +16,8 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Entry, changes::Visitor};
-use crate::{attributes, snapshots::TREE};
+use super::{Entry, TREE, Visitor};
+use crate::attributes;
 
 pub(super) struct Copier {
     here: JailedDir,

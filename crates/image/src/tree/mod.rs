@@ -20,6 +20,8 @@ pub use changes::{Changes, Survey};
 use host::jail::JailedDir;
 pub use pack::Packer;
 
+/// The directory in a layer's filesystem that is the layer.
+pub const TREE: &str = "tree";
 /// Each level holds a few descriptors, and a part of the stack.
 const MAX_DEPTH: usize = 256;
 
@@ -42,6 +44,16 @@ impl Entry<'_> {
     fn link(&self) -> Option<(u64, u64)> {
         (!self.found.is_dir() && self.found.nlink() > 1).then(|| (self.found.dev(), self.found.ino()))
     }
+}
+
+/// What is told of the changes in a tree.
+trait Visitor {
+    /// An opaque directory hides what is below it. Its entries follow, and then its [`Self::leave`].
+    fn enter(&mut self, entry: &Entry<'_>, is_opaque: bool) -> Result<()>;
+    fn leave(&mut self, entry: &Entry<'_>) -> Result<()>;
+    /// A regular file, a link or a FIFO.
+    fn add(&mut self, entry: &Entry<'_>) -> Result<()>;
+    fn remove(&mut self, name: &OsStr) -> Result<()>;
 }
 
 fn shown(path: &Path) -> String {

@@ -22,9 +22,9 @@ use ipnet::Ipv4Net;
 pub use keys::{misspelt_variables, variables};
 pub use settings::{
     Api, Capacity, CapacityGroup, Config, Images, Kubernetes, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Network,
-    Retention, Sandbox, Snapshots, TimeLimit, WarmPool,
+    Retention, Sandbox, Snapshots, Template, TimeLimit, WarmPool,
 };
-pub use templates::{TEMPLATE_PREFIX, Template};
+pub use templates::TEMPLATE_PREFIX;
 pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen_address, time_limit};
 
 use crate::{

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration}
 use base::quantity::{GIB, MIB};
 use ipnet::Ipv4Net;
 
-use super::{ControlPlane, Template};
+use super::ControlPlane;
 use crate::{
     capability::{Extension, Key},
     dialect::Dialect,
@@ -72,6 +72,17 @@ pub struct WarmPool {
     pub memory: Option<u64>,
     pub ephemeral_storage: Option<u64>,
     pub cpu: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Template {
+    pub image: String,
+    pub memory: Option<u64>,
+    pub ephemeral_storage: Option<u64>,
+    pub cpu: Option<u64>,
+    /// How many are kept booted with a network, and how many with none.
+    pub warm: usize,
+    pub warm_deny_all: usize,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -7,26 +7,14 @@ use base::{
     quantity::parse_cpu,
 };
 
-use super::{MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, values as v};
-use crate::{
-    image::Reference,
-    sandbox::{Amounts, check_name},
-};
+use super::{MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Template, values as v};
+use crate::{image::Reference, name::check_name};
 
 /// Of the image form `template:NAME`.
 pub const TEMPLATE_PREFIX: &str = "template:";
 pub(super) const KEYS: [&str; 6] = ["image", "memory", "ephemeral_storage", "cpu", "warm", "warm_deny_all"];
 /// Each pool has a task, and looks its image up every few minutes.
 const MAX_TEMPLATES: usize = 64;
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Template {
-    pub image: String,
-    pub limits: Amounts,
-    /// How many are kept booted with a network, and how many with none.
-    pub warm: usize,
-    pub warm_deny_all: usize,
-}
 
 pub(super) fn read(table: &Node) -> Result<BTreeMap<String, Template>, InputError> {
     if table.entries()?.len() > MAX_TEMPLATES {
@@ -42,14 +30,13 @@ pub(super) fn read(table: &Node) -> Result<BTreeMap<String, Template>, InputErro
 fn template(table: &Node) -> Result<Template, InputError> {
     let mut template = Template::default();
     for (key, node) in table.entries()? {
-        let limits = &mut template.limits;
         match key.as_str() {
             "image" => template.image = node.read(image)?,
-            "memory" => limits.memory_bytes = node.read(v::optional(v::size(MIN_MEMORY_LIMIT)))?,
+            "memory" => template.memory = node.read(v::optional(v::size(MIN_MEMORY_LIMIT)))?,
             "ephemeral_storage" => {
-                limits.storage_bytes = node.read(v::optional(v::size(MIN_STORAGE_LIMIT)))?
+                template.ephemeral_storage = node.read(v::optional(v::size(MIN_STORAGE_LIMIT)))?
             }
-            "cpu" => limits.cpu_milli = node.read(v::optional(cpu))?,
+            "cpu" => template.cpu = node.read(v::optional(cpu))?,
             "warm" => template.warm = node.read(v::number(0..=256))?,
             "warm_deny_all" => template.warm_deny_all = node.read(v::number(0..=256))?,
             _ => return Err(node.unknown_key(key, &KEYS)),

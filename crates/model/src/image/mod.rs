@@ -6,7 +6,7 @@ mod remote;
 
 use std::collections::BTreeMap;
 
-pub use reference::Reference;
+pub use reference::{Reference, SNAPSHOT_PREFIX};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr)]

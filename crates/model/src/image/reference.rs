@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use base::text::quoted;
 
-use crate::snapshot;
-
+/// Of the form `snapshot:NAME`.
+pub const SNAPSHOT_PREFIX: &str = "snapshot:";
 const LOCAL_FORMS: [&str; 4] = ["oci", "oci-archive", "docker-archive", "rootfs"];
 
 #[derive(Debug, Clone)]
@@ -27,7 +27,7 @@ impl Reference {
     /// `exists` settles where a path ends and a tag begins, since both may hold colons.
     pub fn parse(text: &str, exists: impl Fn(&Path) -> bool) -> Result<Self, String> {
         let text = text.trim();
-        if let Some(name) = text.strip_prefix(snapshot::PREFIX) {
+        if let Some(name) = text.strip_prefix(SNAPSHOT_PREFIX) {
             return Ok(Self::Snapshot(name.into()));
         }
         let Some((form, rest)) = local_form(text) else { return registry(text).map(Self::Registry) };

@@ -21,7 +21,6 @@ pub use record::Record;
 pub use setup::Setup;
 pub use spec::{
     Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Request, SYSTEM_PATH, Spec, check_command,
-    check_name,
 };
 pub use usage::Usage;
 pub use verdict::{BootFault, Exit};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use base::{quantity::format_bytes, random, text::quoted};
+use base::{quantity::format_bytes, text::quoted};
 use guest::protocol::{SecretFile, Size, Workload};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,7 @@ use crate::{
     cgroup,
     config::{self, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT},
     image::{Format, Image},
+    name::check_name,
     policy::Policy,
 };
 
@@ -20,7 +21,6 @@ const DEFAULT_CPU_REQUEST_MILLI: u64 = 500;
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 /// Of one argument or `NAME=VALUE`, with its final NUL. It is Linux's limit, and gVisor's.
 const MAX_WORD_BYTES: usize = 128 << 10;
-const MAX_NAME_BYTES: usize = 128;
 pub const MAX_SECRET_BYTES: usize = 1 << 20;
 pub const DEFAULT_SECRET_MODE: u32 = 0o400;
 
@@ -29,6 +29,16 @@ pub struct Amounts {
     pub cpu_milli: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub storage_bytes: Option<u64>,
+}
+
+impl From<&config::Template> for Amounts {
+    fn from(template: &config::Template) -> Self {
+        Self {
+            cpu_milli: template.cpu,
+            memory_bytes: template.memory,
+            storage_bytes: template.ephemeral_storage,
+        }
+    }
 }
 
 impl Amounts {
@@ -266,17 +276,6 @@ impl Spec {
             secret_files,
         })
     }
-}
-
-/// It must not be taken for an id, a flag, or the start of a path in `cp`.
-pub fn check_name(name: &str) -> Result<(), String> {
-    let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    if !is_plain || name.len() > MAX_NAME_BYTES {
-        let form = "letters, digits and - _ . that begin with a letter or a digit";
-        return Err(format!("the name {} must be 1 to {MAX_NAME_BYTES} {form}", quoted(name)));
-    }
-    if random::is_id(name) { Err(format!("the name {name} has the form of an id")) } else { Ok(()) }
 }
 
 pub fn check_command(

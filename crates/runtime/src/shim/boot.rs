@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use base::{files, text};
+use base::files;
 use guest::protocol::{self, Message};
 use host::{
     process::{self, Watch},
@@ -22,14 +22,7 @@ use model::sandbox::BootFault;
 use rustix::process::Pid;
 
 use super::{BOOT_TIME, Launch, RESTORE_TIME, Shim};
-use crate::runsc::{BARRIER_WARNING, MISTAKEN_FOR_THE_HOST, SIDECARS};
-
-/// What runsc said during a boot, as one line, without what we made it say.
-pub fn summary(said: &str) -> String {
-    text::one_line(
-        &said.split_inclusive('\n').filter(|line| !line.contains(BARRIER_WARNING)).collect::<String>(),
-    )
-}
+use crate::runsc::{MISTAKEN_FOR_THE_HOST, SIDECARS, summary};
 
 /// runsc tells these apart by its words alone, so this is the one place that reads them.
 pub fn fault(said: &str) -> Option<BootFault> {

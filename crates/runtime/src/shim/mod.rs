@@ -204,7 +204,7 @@ impl Shim {
     pub(crate) fn runsc(&self, arguments: &[&str], limit: Duration) -> Result<String> {
         let launch = self.launch()?;
         let (status, said) = tool::capture(launch.runsc(self).args(arguments).arg(&launch.id), "", limit)?;
-        anyhow::ensure!(status.success(), "runsc failed ({status}): {}", boot::summary(&said));
+        anyhow::ensure!(status.success(), "runsc failed ({status}): {}", crate::runsc::summary(&said));
         Ok(said)
     }
 

@@ -107,7 +107,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
     let lease_expired = lock(&shared.state).lease.has_expired(clock::uptime());
     let code = reap_all(sandbox.as_ref().ok().copied());
     shared.pump.finish();
-    let preamble = boot::summary(&pump.join().unwrap_or_default());
+    let preamble = crate::runsc::summary(&pump.join().unwrap_or_default());
     // A workload can end before the thread that started it has taken note.
     let _no_exchange = lock(&shared.helper);
     let state = lock(&shared.state);
