@@ -2,13 +2,16 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import axern_sdk
+import bcrypt
 import grpc
 import pytest
 from axern.control.admin.v1 import node_pb2 as admin
@@ -217,6 +220,27 @@ def test_the_package_commits_forks_pauses_and_measures(node, client):
     with pytest.raises(errors.SandboxNotFoundError):
         holdfast.remove_snapshot(client, "files")
     node.ok("rm", "source")
+
+
+def test_a_push_over_tls_needs_a_login_of_its_own(node, client, tmp_path):
+    (tmp_path / "users").write_bytes(b"ada:" + bcrypt.hashpw(b"s3cret", bcrypt.gensalt(4)))
+    address, auth = "127.0.0.1:5071", {"htpasswd": {"realm": "tests", "path": tmp_path / "users"}}
+    login = json.dumps({"auths": {address: {"username": "ada", "password": "s3cret"}}}).encode()
+    nodes_own = Path(os.environ["DOCKER_CONFIG"], "config.json")
+    with holdfast.Sandbox(client=client, image=BUSYBOX) as sandbox:
+        sandbox.commit("private")
+    nodes_own.write_bytes(login)
+    try:
+        with registries.registry(tmp_path, address, auth=auth):
+            with pytest.raises(errors.SandboxPreconditionError, match="no credentials .* in the request"):
+                holdfast.push_snapshot(client, "private", f"{address}/theirs")
+            assert not list(tmp_path.glob("store/**/theirs"))
+            digest = holdfast.push_snapshot(client, "private", f"{address}/theirs", docker_config=login)
+            assert node.ok("snapshots", "push", "private", f"{address}/ours") == digest
+            assert list(tmp_path.glob("store/**/theirs"))
+    finally:
+        nodes_own.unlink()
+        holdfast.remove_snapshot(client, "private")
 
 
 def test_the_package_copies_whole_trees_and_writes_through_no_link(client, tmp_path):
