@@ -223,10 +223,11 @@ mod tests {
 
     #[test]
     fn a_copy_is_no_freer_than_its_source_unless_it_is_told_to_be() {
-        let plain = checkpoint().request_for(Request::default(), false).unwrap();
+        let open = Request { policy: Policy::Unrestricted, ..Request::default() };
+        let plain = checkpoint().request_for(open.clone(), false).unwrap();
         assert_eq!(plain, Request { name: None, restore: Some(true), ..checkpoint().request });
         let limits = Amounts { memory_bytes: Some(100), ..Amounts::default() };
-        let own = checkpoint().request_for(Request { limits, ..Request::default() }, true).unwrap();
+        let own = checkpoint().request_for(Request { limits, ..open }, true).unwrap();
         assert_eq!(
             (own.policy, own.limits, own.requests),
             (Policy::Unrestricted, limits, Amounts::default())

@@ -74,7 +74,7 @@ pub async fn test(context: &Context, feature: Feature) -> Finding {
 fn request(layers: &[&Arc<Stored>]) -> Request {
     let limits = Amounts { storage_bytes: Some(STORAGE_LIMIT as u64), ..Amounts::default() };
     let test_layers = layers.iter().map(|layer| layer.id.clone()).collect();
-    Request { limits, test_layers, policy: model::policy::Policy::DenyAll, ..Request::default() }
+    Request { limits, test_layers, ..Request::default() }
 }
 
 async fn first_layer(context: &Context) -> Result<Arc<Stored>, Finding> {
