@@ -98,7 +98,10 @@ def milliseconds(work: Callable[[], object]) -> float:
 def to_first_output(command: Command, stop: Callable[[], object] | None = None) -> float:
     """Milliseconds until `command` prints its "hello". It is then left to finish, unless there is a way to `stop` it."""
     began = time.perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    complaints = subprocess.DEVNULL if stop else None
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints
+    ) as process:
         assert process.stdout is not None
         line = process.stdout.readline()
         took = 1000 * (time.perf_counter() - began)

@@ -153,7 +153,7 @@ def test_a_create_request_with_an_unknown_field_is_refused_and_makes_nothing(age
         ]:
             code, details = refusal(path, request)
             assert code == "INVALID_ARGUMENT" and words in details, details
-        assert refusal(CREATE_ENVIRONMENT, source + field(1, field(3, b"1.0")))[0] == "UNIMPLEMENTED"
+        assert refusal(CREATE_ENVIRONMENT, source + field(1, field(3, b"1.0")))[0] == "NOT_FOUND"
         assert refusal(CREATE_RUN, run + bytes(5 << 20))[0] == "OUT_OF_RANGE"
         assert agent.ps("--all") == []
         made = runs.CreateRunResponse.FromString(channel.unary_unary(CREATE_RUN)(run)).run

@@ -16,6 +16,7 @@ from vm import ASSETS, REPO, Vm
 
 MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
+CHECKPOINT = "holdfast.example/checkpoint=true"
 DEBIAN = "oci:/share/debian"
 # By their arguments, since the kernel's names for them differ between builds.
 GVISOR = "pgrep -f '^runsc'"
@@ -32,9 +33,20 @@ def found_by(vm, command):
 def start_service(vm, busybox_layer):
     images.oci_image(vm.share / "busybox", [busybox_layer])
     sh(f"make -C {REPO} install BINARY={BINARY} DESTDIR={vm.share}/staged")
-    output(
-        vm, "cp -r /share/staged/usr/local/lib /usr/local/; systemctl daemon-reload; systemctl start holdfast"
-    )
+    output(vm, "cp -r /share/staged/usr/local/lib /usr/local/; systemctl daemon-reload")
+    set_snapshots(vm, False)
+
+
+def set_snapshots(vm, enabled):
+    """Their self-tests run after the node is ready, and other tests look for processes of runsc."""
+    output(vm, f"systemctl set-environment HOLDFAST_SNAPSHOTS_ENABLED={enabled}; systemctl restart holdfast")
+
+
+@pytest.fixture
+def with_snapshots(node):
+    set_snapshots(node, True)
+    yield
+    set_snapshots(node, False)
 
 
 @pytest.fixture(scope="class")
@@ -48,11 +60,7 @@ def node(busybox_layer):
 
 class TestWithCgroupV2:
     def test_everything_is_proven(self, node):
-        output(
-            node, "timeout 300 sh -c 'while holdfast status | grep -q \"not tested yet\"; do sleep 2; done'"
-        )
         found = found_by(node, "holdfast status --json")
-        assert "memory limits" in found["holdfast.example/checkpoint=true"]["seen"]
         assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], (
             found
         )
@@ -71,7 +79,7 @@ class TestWithCgroupV2:
             latest = json.loads(output(node, "holdfast ps --all --json"))[0]
             assert (latest["exitCode"], latest["diagnostic"]) == (137, "MEMORY_LIMIT_EXCEEDED")
 
-    def test_a_copy_is_held_to_its_own_memory_limit(self, node):
+    def test_a_copy_is_held_to_its_own_memory_limit(self, node, with_snapshots):
         script = "trap 'dd if=/dev/zero of=/dev/null bs=150M count=1; exit' TERM; while :; do sleep 1; done"
         source = output(
             node, f"holdfast run -d --deny-all --memory 96Mi {BUSYBOX} sh -c {shlex.quote(script)}"
@@ -85,9 +93,12 @@ class TestWithCgroupV2:
             [found] = json.loads(output(node, f"holdfast inspect {copy}"))
             assert (found["exitCode"], found["reason"]) == ending
         output(node, "holdfast snapshots rm small")
+        assert "memory limits" in found_by(node, "holdfast status --json")[CHECKPOINT]["seen"]
 
     @pytest.mark.slow
-    def test_a_server_near_its_memory_limit_is_forked_and_a_copy_with_less_is_killed(self, node):
+    def test_a_server_near_its_memory_limit_is_forked_and_a_copy_with_less_is_killed(
+        self, node, with_snapshots
+    ):
         images.oci_image(node.share / "debian", [images.debian_layer()])
         server = (
             "import os, time; held = os.urandom(1 << 20) * 200; print('ready', flush=True); time.sleep(9999)"
@@ -403,3 +414,22 @@ def test_python_node_and_a_jvm_size_themselves_by_the_sandbox(agent, clients, bu
         sandbox = output(vm, f"holdfast run -d {flags} {BUSYBOX} sleep 600").strip()
         threads = f"$(sed 's|.*|/proc/&/status|' {GROUPS}/{sandbox}/cgroup.threads)"
         assert set(output(vm, f"sed -n 's/^Cpus_allowed_list://p' {threads}").split()) == {"0-1"}
+
+
+@pytest.mark.slow
+def test_a_checkpoint_outlives_a_power_cut_straight_after_it(busybox_layer):
+    with Vm(BINARY, may_reboot=True) as vm:
+        start_service(vm, busybox_layer)
+        set_snapshots(vm, True)
+        script = (
+            "word=$RANDOM$RANDOM; echo $word >/word; trap 'test $word = $(cat /word); exit $((7 + $?))' TERM"
+        )
+        script += "; echo ready; while :; do sleep 1; done"
+        output(vm, f"sync; holdfast run -d --name source {BUSYBOX} sh -c {shlex.quote(script)}")
+        output(
+            vm,
+            "until holdfast logs source | grep -q ready; do sleep 1; done; holdfast checkpoint source warm",
+        )
+        vm.reset()
+        set_snapshots(vm, True)
+        assert output(vm, "holdfast wait $(holdfast stop -t 120 $(holdfast fork snapshot:warm))") == "7\n"

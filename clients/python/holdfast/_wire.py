@@ -6,7 +6,7 @@ Generated code would import the SDK's `Run`, whose numbers differ between versio
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 from axern_sdk import AxernClient
@@ -56,7 +56,9 @@ T = TypeVar("T")
 
 def declare() -> Any:
     # In proto2 every field knows whether it was set, and the bytes are the same.
-    file = descriptor_pb2.FileDescriptorProto(name="holdfast.proto", package=PACKAGE, syntax="proto2")
+    file = cast(Any, descriptor_pb2).FileDescriptorProto(
+        name="holdfast.proto", package=PACKAGE, syntax="proto2"
+    )
     for name, fields in MESSAGES.items():
         message = file.message_type.add(name=name)
         for number, field_name, marked in map(str.split, fields.split(",")):
@@ -99,6 +101,5 @@ def call(client: AxernClient, method: str, **fields: object) -> Any:
 def read(kind: type[T], *messages: Any) -> T:
     """A dataclass with the fields of these messages. Those that they lack keep their defaults."""
     found = {field.name: value for message in messages for field, value in message.ListFields()}
-    return kind(
-        **{field.name: found[field.name] for field in dataclasses.fields(kind) if field.name in found}
-    )  # type: ignore[arg-type]
+    names = {field.name for field in dataclasses.fields(cast(Any, kind))}
+    return kind(**{name: value for name, value in found.items() if name in names})

@@ -1,6 +1,10 @@
 //! Plain facts about this machine.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{Ipv4Addr, SocketAddr},
+    sync::OnceLock,
+};
 
 use anyhow::{Context, Result};
 use procfs::{Current, Meminfo};
@@ -48,9 +52,15 @@ pub fn resolvers() -> Vec<SocketAddr> {
     if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, 53).into()] } else { servers }
 }
 
-/// As the kernel names them, on x86 and on Arm.
-pub fn cpu_features() -> Result<std::collections::BTreeSet<String>> {
+/// As the kernel names them, on x86 and on Arm. They are read once, since that is slow with many CPUs.
+pub fn cpu_features() -> Result<BTreeSet<String>> {
+    static KNOWN: OnceLock<BTreeSet<String>> = OnceLock::new();
+    if let Some(known) = KNOWN.get() {
+        return Ok(known.clone());
+    }
     let cpus = procfs::CpuInfo::current()?;
     let listed = ["flags", "Features"].into_iter().find_map(|field| cpus.get_field(0, field));
-    Ok(listed.unwrap_or_default().split_whitespace().map(String::from).collect())
+    Ok(KNOWN
+        .get_or_init(|| listed.unwrap_or_default().split_whitespace().map(String::from).collect())
+        .clone())
 }
