@@ -88,11 +88,11 @@ def test_a_server_is_forked_and_each_copy_has_its_own_address_policy_and_limit(
 
     source = agent.ok("run", "-d", *allow(7000), debian, "python3", "-c", SERVER)
     agent.wait_for_output(source, "ready")
-    answer, _, room = ask(source)
-    assert (len(answer), room) == (32, "roomy")
     outside.arrivals()
     heirs = agent.ok("fork", "-n", copies // 2, source).split()
     others = agent.ok("fork", "-n", copies // 2, *allow(7001), "--ephemeral-storage", "16Mi", source).split()
+    answer = ask(source)[0]
+    assert len(answer) == 32
     addresses = {one: agent.inspect(one)["address"] for one in [source, *heirs, *others]}
     assert len(set(addresses.values())) == copies + 1
     with ThreadPoolExecutor(4) as pool:

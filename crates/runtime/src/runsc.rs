@@ -37,8 +37,10 @@ pub(super) const MISTAKEN_FOR_THE_HOST: &str = "root network namespace";
 /// In the warning that runsc gives for [`process::refuse_barrier_registration`].
 const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
 
-/// What runsc said, as one line, without what we made it say.
+/// What runsc said, as one line, without what we made it say, and without a stack trace.
 pub(super) fn summary(said: &str) -> String {
+    let said =
+        said.split_once("goroutine ").map_or(said, |(before, _)| before.trim_end_matches([':', ' ', '\n']));
     text::one_line(
         &said.split_inclusive('\n').filter(|line| !line.contains(BARRIER_WARNING)).collect::<String>(),
     )
