@@ -147,6 +147,12 @@ def test_a_checkpoint_outlives_its_source_and_the_agent(new_agent, busybox):
         agent.output("snapshot:warm", "ls /bin/vi 2>/dev/null || pidof sleep || echo files only")
         == "files only\n"
     )
+    for flags, links in [([], "lo\n"), (["--network", "bridge"], "eth0\nlo\n")]:
+        assert agent.output("snapshot:warm", "ip -o link | cut -d: -f2 | tr -d ' ' | sort", *flags) == links
+    assert "Did you mean snapshot:warm?" in agent.refusal("fork", "warm")
+    assert "holdfast snapshots" in agent.refusal("rm", "snapshot:warm") and "warm" in agent.ok(
+        "snapshots", "ls"
+    )
     assert "variables of its checkpoint" in agent.refusal("run", "-e", "A=b", "snapshot:warm")
 
     agent.stop(signal.SIGKILL)
@@ -208,6 +214,7 @@ def test_a_paused_sandbox_runs_nothing_until_it_is_let_go(new_agent, busybox):
     agent.shell(sandbox, "true")
     assert agent.ok("pause", "box", "box").split() == [sandbox] * 2
     assert "PAUSED" in agent.ok("ps") and [one["id"] for one in agent.ps("-f", "status=paused")] == [sandbox]
+    assert "PAUSED" in agent.ok("stats", "--no-stream") and "source's" in agent.ok("fork", "--help")
     assert "holdfast unpause" in agent.refusal("exec", sandbox, "true")
     before = agent.ok("logs", sandbox)
     agent.stop(signal.SIGKILL)

@@ -169,7 +169,7 @@ def test_capability_14_goes_only_to_a_client_that_has_shown_that_it_knows_it(cli
     assert states() == [1] * (DIALECT == "C")
 
 
-def test_the_package_commits_forks_pauses_and_measures(node, client):
+def test_the_package_commits_forks_pauses_and_measures(node, client, tmp_path):
     with holdfast.Sandbox(
         client=client, template="small", name="source", argv=["sh", "-c", COUNTER], timeout=600
     ) as source:
@@ -190,7 +190,7 @@ def test_the_package_commits_forks_pauses_and_measures(node, client):
             "limit_ephemeral_storage": "16Mi",
             "labels": {"a": "b"},
         }
-        for copy in [*source.fork(2, **closed), *holdfast.Sandbox.restore(client, memory.image, **closed)]:
+        for copy in [*source.fork(2, **closed), *holdfast.Sandbox.restore(client, memory, **closed)]:
             with copy:
                 assert (
                     copy.exec("cat /file; echo mine >/file; ps | grep -q 'count.ne[w]'", check=True).stdout
@@ -202,6 +202,9 @@ def test_the_package_commits_forks_pauses_and_measures(node, client):
                 )
                 assert node.sandbox(copy.run_id)["labels"]["a"] == "b"
         assert source.exec("wget -qO- api.test").exit_code == 0
+        with pytest.raises(errors.SandboxExecError), source.fork(2) as copies:
+            copies[0].exec("false", check=True)
+        assert len(node.ps()) == 1
         source.pause()
         with pytest.raises(errors.SandboxPreconditionError, match="paused"):
             source.exists("/")
@@ -211,6 +214,8 @@ def test_the_package_commits_forks_pauses_and_measures(node, client):
         assert plain.read_text("/file") == "set up"
     assert holdfast.snapshots(client) == [memory, files] and memory.has_memory and not files.has_memory
     holdfast.export_snapshot(client, "files", exported := io.BytesIO())
+    holdfast.export_snapshot(client, files, tmp_path / "files.tar")
+    assert (tmp_path / "files.tar").read_bytes() == exported.getvalue()
     digest = holdfast.push_snapshot(client, "files", f"{REGISTRY}/pushed")
     assert (
         digest.encode() in exported.getvalue() and node.output(f"{REGISTRY}/pushed", "cat /file") == "set up"
@@ -229,6 +234,7 @@ def test_a_push_over_tls_needs_a_login_of_its_own(node, client, tmp_path):
     nodes_own = Path(os.environ["DOCKER_CONFIG"], "config.json")
     with holdfast.Sandbox(client=client, image=BUSYBOX) as sandbox:
         sandbox.commit("private")
+    assert "there is no command" in node.refusal("run", "snapshot:private")
     nodes_own.write_bytes(login)
     try:
         with registries.registry(tmp_path, address, auth=auth):
@@ -263,6 +269,7 @@ def test_the_package_copies_whole_trees_and_writes_through_no_link(client, tmp_p
             sandbox.download_tree("/new/tree", tmp_path / "back")
         with pytest.raises(errors.SandboxNotFoundError):
             sandbox.download_tree("/absent", tmp_path / "none")
+        assert not (tmp_path / "none").exists()
         with pytest.raises(errors.SandboxRpcError, match="No space left"):
             sandbox.upload_tree(tmp_path / "tree", "/again")
 

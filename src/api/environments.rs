@@ -13,6 +13,7 @@ use model::{
     dialect::Dialect,
     image::{Image, Reference},
     sandbox::Environment,
+    snapshot,
 };
 use node::image_cache::MAX_ENVIRONMENTS;
 use tonic::{Request, Status};
@@ -58,7 +59,7 @@ impl Api {
         }
         let template =
             text.trim().strip_prefix(TEMPLATE_PREFIX).map(|name| self.template(name)).transpose()?;
-        let text = template.map_or(text, |template| &template.image);
+        let (given, text) = (text, template.map_or(text, |template| &template.image));
         let named = text.to_owned();
         let reference = CALLS
             .run(move || Reference::parse(&named, Path::exists))
@@ -73,9 +74,24 @@ impl Api {
         let importing = IMPORTS
             .run(move || node.images.import(&text, &reference, format, &progress, credentials.as_deref()));
         let imported = self.stopping.run_until_cancelled(importing).await;
-        imported
-            .ok_or_else(|| Status::unavailable("the agent is shutting down"))?
-            .map_err(|error| failed(error.context(about)))
+        match imported.ok_or_else(|| Status::unavailable("the agent is shutting down"))? {
+            Err(error) => Err(self.with_a_prefix_in_mind(given, failed(error.context(about))).await),
+            Ok(imported) => Ok(imported),
+        }
+    }
+
+    /// For a `name` that was not found, and may be a snapshot's or a template's without its prefix.
+    pub(super) async fn with_a_prefix_in_mind(&self, name: &str, status: Status) -> Status {
+        let (machine, wanted) = (self.node.machine.clone(), name.to_owned());
+        let is_a_snapshot = CALLS.run(move || machine.images.snapshots.find(&wanted).is_ok()).await;
+        let prefix =
+            is_a_snapshot.then_some(snapshot::PREFIX).or(self.template(name).ok().map(|_| TEMPLATE_PREFIX));
+        match prefix {
+            Some(prefix) => {
+                Status::new(status.code(), format!("{}. Did you mean {prefix}{name}?", status.message()))
+            }
+            None => status,
+        }
     }
 
     pub(super) async fn environment(&self, id: String) -> Result<Environment, Status> {

@@ -82,7 +82,7 @@ impl IntoStatus for ExtendError {
 impl IntoStatus for LookupError {
     fn into_status(self) -> Status {
         match self {
-            LookupError::Unknown(_) => Status::not_found(self.to_string()),
+            LookupError::Unknown(_) | LookupError::Snapshot(_) => Status::not_found(self.to_string()),
             LookupError::Ambiguous(_) => Status::invalid_argument(self.to_string()),
         }
     }

@@ -4,6 +4,7 @@ use base::random;
 use futures_util::future::try_join_all;
 use host::clock;
 use model::{
+    config::TEMPLATE_PREFIX,
     sandbox::{Ending, Environment, Request},
     snapshot::PREFIX,
 };
@@ -35,7 +36,11 @@ impl Api {
             return Err(Status::invalid_argument("several copies cannot have one name; give them a label"));
         }
 
-        let source = (!id.starts_with(PREFIX)).then(|| self.named_run(&id)).transpose()?;
+        let is_an_image = [PREFIX, TEMPLATE_PREFIX].iter().any(|prefix| id.starts_with(prefix));
+        let source = match (!is_an_image).then(|| self.named_run(&id)).transpose() {
+            Err(unknown) => return Err(self.with_a_prefix_in_mind(&id, unknown).await),
+            Ok(source) => source,
+        };
         let (namespace, mut labels) = match source.as_ref().map(|source| source.record()) {
             Some(record) => (record.namespace.clone(), record.labels.clone()),
             None => (String::new(), Labels::new()),
@@ -59,12 +64,12 @@ impl Api {
             id: format!("env-{}", random::id()),
             namespace: namespace.clone(),
             labels: Labels::new(),
+            template: reference.strip_prefix(TEMPLATE_PREFIX).map(String::from),
             reference,
             read_only: false,
             image,
             created_ms: clock::unix_millis(),
             dialect: Default::default(),
-            template: None,
         };
 
         let copy = async || {

@@ -82,7 +82,18 @@ impl Api {
             let storage_bytes = template.ephemeral_storage.filter(|_| !request.read_only);
             request.limits = request.limits.or(Amounts { storage_bytes, ..template.into() });
         }
-        let checkpoint = self.checkpoint_for(&environment, &request).await?;
+        let mut checkpoint = self.checkpoint_of(&environment).await?;
+        if checkpoint.is_none() && request.restore == Some(true) {
+            return Err(Status::failed_precondition(format!(
+                "{} has no memory to go on from; `holdfast checkpoint` saves that, and `holdfast run` starts from files alone",
+                quoted(&environment.reference)
+            )));
+        }
+        // Giving a command must not be enough to open the network.
+        let afresh = checkpoint.take_if(|_| !request.restore.unwrap_or(request.argv.is_empty()));
+        if let Some(source) = afresh.filter(|_| !has_policy) {
+            request.policy = source.request.policy;
+        }
         let mut defaults = config.sandbox.clone();
         if let Some(checkpoint) = &checkpoint {
             request = checkpoint.request_for(request, has_policy).map_err(Status::invalid_argument)?;
@@ -101,28 +112,13 @@ impl Api {
         Ok((order, Vec::new()))
     }
 
-    /// The one that the request is to be restored from, if any.
-    async fn checkpoint_for(
-        &self,
-        environment: &Environment,
-        request: &sandbox::Request,
-    ) -> Result<Option<Checkpoint>, Status> {
-        let is_wanted = request.restore.unwrap_or(request.argv.is_empty());
-        let checkpoint = match environment.image.layers.first().cloned().filter(|_| is_wanted) {
-            Some(id) => {
-                let machine = self.node.machine.clone();
-                let read = move || Ok(machine.images.snapshots.find(&id)?.snapshot()?.checkpoint.clone());
-                CALLS.run(read).await.map_err(failed)?
-            }
-            None => None,
-        };
-        if checkpoint.is_none() && request.restore == Some(true) {
-            return Err(Status::failed_precondition(format!(
-                "{} has no memory to go on from; `holdfast checkpoint` saves that, and `holdfast run` starts from files alone",
-                quoted(&environment.reference)
-            )));
-        }
-        Ok(checkpoint)
+    async fn checkpoint_of(&self, environment: &Environment) -> Result<Option<Checkpoint>, Status> {
+        let Some(id) = environment.image.layers.first().cloned() else { return Ok(None) };
+        let machine = self.node.machine.clone();
+        CALLS
+            .run(move || Ok(machine.images.snapshots.find(&id)?.snapshot()?.checkpoint.clone()))
+            .await
+            .map_err(failed)
     }
 
     async fn host_dir(&self, dir: &Path) -> Result<Source, Status> {

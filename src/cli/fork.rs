@@ -11,7 +11,11 @@ use super::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "A copy has its source's limits, time limits and egress policy, and not the node's defaults, unless a flag gives it others; --network bridge makes its egress unrestricted. Either all of the copies start, or none is left."
+    mut_arg("network", |flag| flag.help("none is the same as --deny-all; bridge is unrestricted [default: the source's policy]")),
+    mut_arg("timeout", |flag| flag.help("Kill each this long after its start; 0 is no limit [default: the source's]")),
+    mut_arg("idle_timeout", |flag| flag.help("Kill each after this long with no call [default: the source's]")),
+    mut_arg("ephemeral_storage", |flag| flag.help("Hard limit on what each writes to its root [default: the source's]")),
+    after_help = "A copy has its source's limits, time limits and egress policy, unless a flag gives it others. Either all of the copies start, or none is left."
 )]
 pub struct Arguments {
     /// How many copies to start

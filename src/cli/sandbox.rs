@@ -101,6 +101,11 @@ impl From<SandboxDescription> for Row {
 }
 
 impl Row {
+    /// For a table.
+    pub fn shown_state(&self) -> &'static str {
+        if self.paused { "PAUSED" } else { self.state }
+    }
+
     /// A command or a label may hold a secret, and a message may quote a command.
     pub fn without_command(self) -> Self {
         Self {

@@ -53,18 +53,26 @@ pub struct Checkpoint {
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Arguments {
+    #[command(flatten)]
+    list: List,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Args)]
+struct List {
     /// Include those that have no name, and stay only while something uses them
     #[arg(short, long)]
     all: bool,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
-    #[command(subcommand)]
-    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
+    #[command(hide = true, alias = "list")]
+    Ls(List),
     /// Remove snapshots. Sandboxes and snapshots that were made from them go on working
     #[command(alias = "remove")]
     Rm {
@@ -151,15 +159,15 @@ pub async fn create(request: CreateSnapshotRequest) -> Result<u8> {
     terminal::print(&image).map(|()| 0)
 }
 
-pub async fn run(Arguments { all, json, command }: Arguments) -> Result<u8> {
+pub async fn run(Arguments { list, command }: Arguments) -> Result<u8> {
     let client = Client::connect().await?;
-    match command {
-        None => {
+    match command.unwrap_or(Command::Ls(list)) {
+        Command::Ls(List { all, json }) => {
             let listed = answer(client.snapshots().list_snapshots(ListSnapshotsRequest { all })).await?;
             let rows: Vec<Row> = listed.map_ok(Row::from).try_collect().await.map_err(explain)?;
             terminal::print(&if json { serde_json::to_string_pretty(&rows)? } else { table(&rows) })?;
         }
-        Some(Command::Rm { names }) => {
+        Command::Rm { names } => {
             let remove = async |name: String| {
                 answer(client.snapshots().remove_snapshot(RemoveSnapshotRequest { name: name.clone() }))
                     .await
@@ -167,14 +175,14 @@ pub async fn run(Arguments { all, json, command }: Arguments) -> Result<u8> {
             };
             return control::each(names, remove).await;
         }
-        Some(Command::Export { name, file, output }) => match file.or(output).filter(|file| file != "-") {
+        Command::Export { name, file, output } => match file.or(output).filter(|file| file != "-") {
             Some(file) => export_to(&client, name, &file).await?,
             None => {
                 ensure!(!io::stdout().is_terminal(), "this writes a tar stream; name a file, or redirect it");
                 export(&client, name, &mut io::stdout().lock()).await?;
             }
         },
-        Some(Command::Push { name, reference }) => {
+        Command::Push { name, reference } => {
             let request = PushSnapshotRequest { name, reference, ..Default::default() };
             terminal::print(&answer(client.snapshots().push_snapshot(request)).await?.digest)?;
         }

@@ -45,6 +45,8 @@ struct Sample {
     id: String,
     name: Option<String>,
     state: &'static str,
+    #[serde(skip)]
+    shown_state: &'static str,
     /// Of one CPU, since the last sample.
     cpu_percent: Option<f64>,
     #[serde(flatten)]
@@ -63,7 +65,8 @@ impl Sampler {
         let (before, now) = (std::mem::take(&mut self.last), Instant::now());
         let described = sandbox::describe(&self.client, self.request.clone()).await?;
         let sample = |described| {
-            let (usage, Row { id, name, state, .. }) = (Usage::of(&described), Row::from(described));
+            let (usage, row) = (Usage::of(&described), Row::from(described));
+            let (shown_state, Row { id, name, state, .. }) = (row.shown_state(), row);
             let seconds = usage.cpu_seconds.filter(|_| state != "STOPPED");
             let share = seconds
                 .zip(before.get(&id))
@@ -73,6 +76,7 @@ impl Sampler {
                 id,
                 name,
                 state,
+                shown_state,
                 cpu_percent: share.map(|share| (share.max(0.0) * 1000.0).round() / 10.0),
                 usage,
             }
@@ -110,11 +114,11 @@ fn table(samples: &[Sample]) -> String {
     let share = |used: Option<u64>, limit: Option<u64>, show: fn(u64) -> String| {
         Some(show(used?) + &limit.map(|limit| format!(" / {}", show(limit))).unwrap_or_default())
     };
-    let cells = |Sample { id, name, state, cpu_percent, usage }: &Sample| {
+    let cells = |Sample { id, name, shown_state, cpu_percent, usage, .. }: &Sample| {
         let cells = [
             Some(id.clone()),
             name.clone(),
-            Some(state.to_string()),
+            Some(shown_state.to_string()),
             cpu_percent.map(|percent| format!("{percent:.1}%")),
             usage.cpu_seconds.map(|seconds| format!("{seconds:.2}s")),
             share(usage.memory(), usage.memory_limit_bytes, format_bytes),

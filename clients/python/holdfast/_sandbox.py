@@ -1,11 +1,12 @@
 """The sandbox."""
 
+import contextlib
 import dataclasses
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 import axern_sdk
 from axern.control.common.v1 import common_pb2
@@ -14,7 +15,7 @@ from axern_sdk._internal.resources import ResourceQuantity, cpu_milli, memory_by
 from axern_sdk.sandbox.types import SandboxState
 
 from . import _trees
-from ._snapshots import PREFIX, Snapshot
+from ._snapshots import PREFIX, Snapshot, name_of
 from ._wire import call, read
 
 
@@ -44,6 +45,21 @@ class Terms(TypedDict, total=False):
     idle_timeout: float
     labels: dict[str, str]
     allow_secrets: bool
+
+
+S = TypeVar("S", bound=axern_sdk.Sandbox)
+
+
+class Copies(list[S]):
+    """A list of sandboxes, which `with` closes all of."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.ExitStack() as closing:
+            for sandbox in self:
+                closing.callback(sandbox.close)
 
 
 def whole(seconds: float | None) -> int | None:
@@ -94,17 +110,19 @@ class Sandbox(axern_sdk.Sandbox):
         flags = {"with_memory": True, "stop": stop, "replace": replace, "allow_secrets": allow_secrets}
         return read(Snapshot, call(self._client, "CreateSnapshot", sandbox=self.run_id, name=name, **flags))
 
-    def fork(self, count: int = 1, **terms: Unpack[Terms]) -> list[Self]:
+    def fork(self, count: int = 1, **terms: Unpack[Terms]) -> Copies[Self]:
         """Starts copies that go on from where it is: all of them, or none."""
         return self._copies(self._client, self.run_id, count, terms)
 
     @classmethod
-    def restore(cls, client: AxernClient, name: str, count: int = 1, **terms: Unpack[Terms]) -> list[Self]:
+    def restore(
+        cls, client: AxernClient, checkpoint: Snapshot | str, count: int = 1, **terms: Unpack[Terms]
+    ) -> Copies[Self]:
         """The same, from a checkpoint."""
-        return cls._copies(client, PREFIX + name.removeprefix(PREFIX), count, terms)
+        return cls._copies(client, PREFIX + name_of(checkpoint), count, terms)
 
     @classmethod
-    def _copies(cls, client: AxernClient, source: str, count: int, terms: Terms) -> list[Self]:
+    def _copies(cls, client: AxernClient, source: str, count: int, terms: Terms) -> Copies[Self]:
         # A limit that is misspelt would silently not apply.
         if unknown := terms.keys() - Terms.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -129,7 +147,7 @@ class Sandbox(axern_sdk.Sandbox):
             labels=[{"key": key, "value": value} for key, value in labels.items()],
             allow_secrets=terms.get("allow_secrets"),
         )
-        return [cls._running(client, run_id) for run_id in reply.ids]
+        return Copies(cls._running(client, run_id) for run_id in reply.ids)
 
     @classmethod
     def _running(cls, client: AxernClient, run_id: str) -> Self:

@@ -63,12 +63,12 @@ class Chunks(io.RawIOBase):
 
 def download(client: AxernClient, sandbox: str, remote: str, local: Path) -> None:
     """The tree is untrusted. Its links may point anywhere, so they are made last, and nothing is written through one."""
-    local.mkdir(parents=True, exist_ok=True)
-    if any(local.iterdir()):
+    if local.exists() and any(local.iterdir()):
         raise FileExistsError(f"{local} is not empty")
     request, links = node_pb2.DownloadArchiveRequest(allocation_id=sandbox, path=remote), []
     replies = node_pb2_grpc.NodeSandboxStub(client._channel).DownloadArchive(request, metadata=EXACT)
     with sdk_errors("download tree"), tarfile.open(fileobj=Chunks(replies), mode="r|") as tar:
+        local.mkdir(parents=True, exist_ok=True)
         for member in tar:
             if member.issym():
                 links.append(member)

@@ -13,6 +13,9 @@ use crate::{
 /// A deeper chain is flattened. Each layer slows every look-up, and the kernel takes 256 bytes for all of their names.
 pub const MAX_LAYERS: usize = 8;
 
+/// The command that the SDK gives a `Sandbox` whose user has chosen none.
+const SDK_IDLING: [&str; 3] = ["sh", "-lc", "sleep 2147483647"];
+
 /// What a node can keep of a sandbox. Each is an extension capability with a self-test.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
@@ -106,11 +109,12 @@ impl Snapshot {
 /// As `docker commit` has it, the sandbox's own command, variables, directory and user become the image's.
 pub fn defaults_of(request: &Request, image: &Defaults) -> Defaults {
     let own = |given: &String, default: &String| if given.is_empty() { default } else { given }.clone();
-    let (entrypoint, cmd) = match (request.argv.is_empty(), request.keep_entrypoint) {
-        (true, _) => (image.entrypoint.clone(), image.cmd.clone()),
-        (false, true) => (image.entrypoint.clone(), request.argv.clone()),
-        (false, false) => (Vec::new(), request.argv.clone()),
-    };
+    let (entrypoint, cmd) =
+        match (request.argv.is_empty() || request.argv == SDK_IDLING, request.keep_entrypoint) {
+            (true, _) => (image.entrypoint.clone(), image.cmd.clone()),
+            (false, true) => (image.entrypoint.clone(), request.argv.clone()),
+            (false, false) => (Vec::new(), request.argv.clone()),
+        };
     Defaults {
         entrypoint,
         cmd,

@@ -118,6 +118,7 @@ impl ImageCache {
 
     /// By a name, or by the start of its id. `force` deletes the environments that hold it.
     pub fn remove_image(&self, wanted: &str, force: bool) -> Result<Vec<(String, u64)>> {
+        ensure!(!wanted.starts_with(model::snapshot::PREFIX), "`holdfast snapshots rm` removes a snapshot");
         let (name, start) = (Reference::canonical(wanted), wanted.trim().trim_start_matches("sha256:"));
         let (named, others): (Vec<_>, Vec<_>) =
             self.cached_images()?.into_iter().partition(|one| one.names.contains(&name));

@@ -21,6 +21,8 @@ use crate::{
 pub enum LookupError {
     #[error("there is no sandbox {0}; `holdfast ps --all` lists them")]
     Unknown(String),
+    #[error("{0} names a snapshot, and this takes a sandbox; see `holdfast snapshots --help`")]
+    Snapshot(String),
     #[error("more than one sandbox's id starts with {0}")]
     Ambiguous(String),
 }
@@ -123,6 +125,7 @@ impl Registry {
         let mut found = from_there.map(|(_, sandbox)| sandbox).filter(|sandbox| sandbox.is_listed());
         match (found.next(), found.next()) {
             (Some(sandbox), None) => Ok(sandbox.clone()),
+            (None, _) if id.starts_with(model::snapshot::PREFIX) => Err(LookupError::Snapshot(quoted(id))),
             (None, _) => Err(LookupError::Unknown(quoted(id))),
             _ => Err(LookupError::Ambiguous(quoted(id))),
         }

@@ -43,7 +43,7 @@ type Column = (&'static str, bool, fn(&Row) -> Option<String>);
 
 const COLUMNS: [Column; 10] = [
     ("ID", true, |row| Some(row.id.clone())),
-    ("STATE", true, |row| Some(if row.paused { "PAUSED" } else { row.state }.into())),
+    ("STATE", true, |row| Some(row.shown_state().into())),
     ("EXIT", true, |row| row.exit_code.map(|code| code.to_string())),
     ("DIAGNOSTIC", true, diagnostic),
     ("AGE", true, |row| Some(terminal::age(row.age_seconds))),

@@ -202,9 +202,11 @@ impl Screen {
                 self.field("Warm pool", &warm_pool(pool));
                 for one in &pool.templates {
                     let kind = if one.deny_all { ", deny-all" } else { "" };
+                    let problem =
+                        one.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
                     self.field(
                         "Template",
-                        &format!("{}{kind}: {} of {} ready", one.name, one.ready, one.size),
+                        &format!("{}{kind}: {} of {} ready{problem}", one.name, one.ready, one.size),
                     );
                 }
             }

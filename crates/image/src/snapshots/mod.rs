@@ -24,7 +24,9 @@ pub use stored::{Draft, Stored};
 pub enum SnapshotError {
     #[error("there is no snapshot {0}; `holdfast snapshots` lists them")]
     Unknown(String),
-    #[error("there is a snapshot {0} already; choose another name, or add --force to replace it")]
+    #[error(
+        "there is a snapshot {0} already; choose another name, or replace it with --force, which is `replace` in the API"
+    )]
     NameTaken(String),
     #[error(
         "the snapshot {0} is damaged: {1}. Remove it with `holdfast snapshots rm {0}`, and make it again"
