@@ -267,6 +267,7 @@ def test_another_runsc_gets_the_files_of_a_checkpoint_and_not_its_memory(new_age
     count(agent, source)
     agent.ok("checkpoint", source, "warm")
     runsc_wrapper(runsc, ": another build")
+    assert_valid_status(agent.status())
     assert "the snapshot warm cannot be restored: it was made by another runsc" in agent.refusal(
         "fork", "snapshot:warm"
     )
@@ -297,6 +298,7 @@ def test_a_self_test_fails_on_a_runsc_that_gets_it_wrong(new_agent, busybox, tmp
     lost, body, seen = WRONG[fault]
     agent = new_agent(ENABLED + f'runsc = "{runsc_wrapper(tmp_path / "runsc", body)}"').start()
     assert seen in agent.wait_for_reason(lost, "PROBE_FAILED")["seen"]
+    assert_valid_status(agent.status())
     source = agent.detach(busybox, COUNTER)
     refusal = agent.refusal("checkpoint" if lost == MEMORY else "commit", source, "no")
     assert f"needs {lost}" in refusal and seen in refusal

@@ -84,10 +84,6 @@ impl Machine {
 
         let memory_bytes = checkpoint.as_ref().and_then(|_| self.usage(record).memory_bytes).unwrap_or(0);
         let bytes = Draft::layer_bytes(&survey) + memory_bytes;
-        if record.is_listed() {
-            // Both figures are generous, and the quota is checked again with the true ones.
-            self.images.snapshots.check_quota((survey.bytes + memory_bytes) / 4)?;
-        }
         let no_room = format!(
             "it needs {} while it is written, and the disk of state_dir has no room for that",
             format_bytes(bytes)

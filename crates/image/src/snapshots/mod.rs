@@ -135,12 +135,7 @@ impl Snapshots {
         }
     }
 
-    /// Whether `snapshots.max_size` has room for this many more bytes.
-    pub fn check_quota(&self, bytes: u64) -> Result<(), SnapshotError> {
-        self.check_quota_in(&lock(&self.index), bytes)
-    }
-
-    fn check_quota_in(&self, index: &Index, bytes: u64) -> Result<(), SnapshotError> {
+    fn check_quota(&self, index: &Index, bytes: u64) -> Result<(), SnapshotError> {
         let Some(most) = self.max_bytes else { return Ok(()) };
         let used: u64 = index.by_id.values().map(|one| one.bytes()).sum();
         if used.saturating_add(bytes) <= most {
@@ -159,7 +154,7 @@ impl Snapshots {
         files::make_dir(&names_dir(&self.layout))?;
         let mut index = lock(&self.index);
         if snapshot.image.is_some() {
-            self.check_quota_in(&index, snapshot.layer.bytes + snapshot.memory_bytes())?;
+            self.check_quota(&index, snapshot.layer.bytes + snapshot.memory_bytes())?;
         }
         fs::rename(draft.dir.path(), &dir).context("cannot move it into place")?;
         let stored = Arc::new(Stored::load(dir, &draft.id));

@@ -39,6 +39,7 @@ pub const TIMEOUTS: &str = "timeouts";
 const FEATURES: [&str; 3] = [LEASES, NOTES_KILLS, TIMEOUTS];
 
 /// What a shim is started with. The workload is not part of it, and so is never written here.
+/// An agent reads those of older releases too.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub id: String,
@@ -51,12 +52,14 @@ pub struct Launch {
     pub restore: Option<Restore>,
     pub cgroup: Option<Group>,
     pub hide_sysctls: bool,
+    #[serde(default)]
     pub refuse_barriers: bool,
     /// What its programs are shown of the machine.
     #[serde(default)]
     pub memory_bytes: Option<u64>,
     #[serde(default)]
     pub cpus: Option<usize>,
+    #[serde(default)]
     pub is_pooled: bool,
     pub max_output_bytes: u64,
     /// The time since boot at which the sandbox is killed, with or without an agent.
