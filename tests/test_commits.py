@@ -6,6 +6,7 @@ import random
 import shlex
 import stat
 import subprocess
+import time
 
 import bcrypt
 import pytest
@@ -83,7 +84,9 @@ def changes(tree, dice, generation):
             )
         )
     # gVisor and the disk read the clock a moment apart, so what has just changed is given a time.
-    lines.append(f"find . -mmin -5 -mmin +-1 -exec touch -h -d @{generation + 5} {{}} +")
+    now = int(time.time())
+    lines.append(f"touch -d @{now - 60} /tmp/from; touch -d @{now + 600} /tmp/to")
+    lines.append(f"find . -newer /tmp/from ! -newer /tmp/to -exec touch -h -d @{generation + 5} {{}} +")
     return os.fsencode("\n".join(lines))
 
 
@@ -110,7 +113,7 @@ def test_each_generation_has_exactly_the_files_that_its_sandbox_saw(
             break
         agent.cli("exec", "-i", sandbox, "sh", input=changes(found, dice, generation), stdin=None, text=False)
         saw = seen_by(agent, sandbox, tmp_path)
-        assert saw != found
+        assert saw != found and all(abs(one["time"] - time.time()) > 60 for one in saw.values())
         if generation % 3 == 2:
             agent.ok("kill", sandbox)
         image = agent.ok("commit", "--force", sandbox, "work")
@@ -143,7 +146,7 @@ def test_a_tree_that_was_copied_in_keeps_its_odd_names_and_its_holes(agent, busy
     assert "images.max_unpacked_size" in agent.refusal("snapshots", "export", "odd", tmp_path / "odd.tar")
     agent.shell(copy, "rm /huge")
     agent.ok("commit", "-f", copy, "odd")
-    assert ".wh.file" in agent.refusal("snapshots", "export", "odd", tmp_path / "odd.tar")
+    assert "begins with .wh." in agent.refusal("snapshots", "export", "odd", tmp_path / "odd.tar")
     assert not (tmp_path / "odd.tar").exists()
 
 

@@ -84,7 +84,7 @@ impl Export {
             ensure!(!cancelled.is_cancelled(), "the export was called off");
             ensure!(
                 !entry.name.as_bytes().starts_with(b".wh."),
-                "in an OCI image such a name would mean a deletion; rename it, and commit again"
+                "in an OCI image a name that begins with .wh. would mean a deletion; rename it, and commit again"
             );
             if entry.path == Path::new(guest::DIR) {
                 return Ok(false);
