@@ -43,6 +43,14 @@ def test_each_command_has_a_man_page_and_completions_and_a_configuration_is_kept
     assert all(list(root.glob(f"share/{shell}/*/*holdfast*")) for shell in ("zsh", "fish"))
 
 
+def test_a_purge_leaves_nothing_of_the_state_directory(new_agent, busybox, tmp_path):
+    agent = new_agent("snapshots.enabled = true", state_dir=tmp_path / "var/lib/holdfast").start()
+    agent.ok("checkpoint", agent.detach(busybox, "sleep 600"), "kept")
+    agent.close()
+    sh(f"DPKG_ROOT={tmp_path} sh {REPO}/packaging/deb/postrm purge")
+    assert not agent.state_dir.exists()
+
+
 def format_of(agent):
     with closing(sqlite3.connect(agent.state_dir / "holdfast.db")) as database:
         return database.execute("PRAGMA user_version").fetchone()[0]

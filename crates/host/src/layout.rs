@@ -139,6 +139,7 @@ impl Layout {
             self.scratch(),
             self.network(),
             self.helpers(),
+            self.snapshots(),
             self.database(),
         ];
         if let Some(taken) = ours.iter().find(|path| path.exists()) {
