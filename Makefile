@@ -32,6 +32,7 @@ test-assets:
 	@scripts/build-test-runc
 	@scripts/build-test-image
 	@scripts/build-test-clients
+	@scripts/build-test-services
 	@scripts/build-test-vm
 
 # T='test_sdk.py -k terminal' chooses the end-to-end tests, with pytest's arguments.

@@ -5,9 +5,11 @@ use crate::api::authority::Mender;
 use base::{document::Node, quantity};
 #[cfg(fuzzing)]
 pub use egressd::fuzz::{dns, http1, http2, log, tls_hello};
+#[cfg(fuzzing)]
+pub use model::policy::fuzz::path;
 use model::{
     image::Reference,
-    policy::{self, CidrRule, Destination, DomainRule},
+    policy::{self, CidrRule, Destination, DomainRule, RequestRule},
 };
 
 /// What people type. A rule that is accepted reads back as itself, which stored policies rely on.
@@ -17,6 +19,9 @@ pub fn input(bytes: &[u8]) {
         assert_eq!(rule.to_string().parse(), Ok(rule));
     }
     if let Ok(rule) = text.parse::<CidrRule>() {
+        assert_eq!(rule.to_string().parse(), Ok(rule));
+    }
+    if let Ok(rule) = text.parse::<RequestRule>() {
         assert_eq!(rule.to_string().parse(), Ok(rule));
     }
     if let Ok(policy) = Node::parse("fuzz", &text).and_then(|root| policy::file::read(&root)) {

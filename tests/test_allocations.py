@@ -55,6 +55,23 @@ def test_enrol_report_create_lose_a_capability_stop_report_delete(cluster):
     wait_for(lambda: agent.footprint() == before, describe=lambda: (agent.footprint(), before))
 
 
+def test_its_policy_can_only_be_narrowed_here(cluster):
+    _, agent, lifecycle = cluster.join()
+    given = states_of(lifecycle.create("run-1", network=ONE_DOMAIN).verified)
+    for flags, is_narrower, is_reached in [
+        (["--allow-domain", "*.test"], False, True),
+        (["--unrestricted"], False, True),
+        (["--allow-domain", "api.test:80"], True, True),
+        (["--deny-all"], True, False),
+        (["--allow-domain", "api.test"], False, False),
+    ]:
+        done = agent.cli("egress", "set", "run-1", *flags)
+        assert (done.returncode == 0, "only be narrowed" in done.stderr) == (is_narrower, not is_narrower)
+        assert (agent.cli("exec", "run-1", "wget", "-qO-", "api.test").returncode == 0) == is_reached
+    assert states_of(lifecycle.get("run-1").verified) == given
+    assert lifecycle.create("run-1", network=ONE_DOMAIN).id == "run-1"
+
+
 def test_a_change_of_capability_arrives_within_a_second(cluster, tmp_path):
     runsc = runsc_wrapper(tmp_path / "runsc", "")
     plane, _, _ = cluster.join(f'runsc = "{runsc}"')

@@ -337,13 +337,9 @@ def test_errors_become_the_sdks_own(sdk, node, tmp_path, busybox):
         sandbox.stat("/", timeout_seconds=0.2)
     assert sandbox.exists("/")
 
-    for words, call, options in [
-        ("no computer use", sandbox.computer_use_screenshot, {}),
-        ("no tunnels", sdk.sandbox, {"image": BUSYBOX, "upstream": "127.0.0.1:9"}),
-        ("credentials by id", sdk.sandbox, {"image": BUSYBOX, "registry_credential_id": "a"}),
-    ]:
-        code, details = code_of(call, **options)
-        assert code == "UNIMPLEMENTED" and words in details
+    code, details = code_of(sandbox.computer_use_screenshot)
+    assert code == "UNIMPLEMENTED" and "no computer use" in details
+    assert code_of(sdk.sandbox, BUSYBOX, registry_credential_id="a")[0] == "NOT_FOUND"
     assert code_of(sdk.sandbox, f"{REGISTRY}/absent")[0] == "FAILED_PRECONDITION"
     if sdk.is_remote:
         assert (

@@ -19,14 +19,13 @@ from axern.control.admin.v1.node_pb2_grpc import NodeAdminStub
 from axern_sdk import AxernClient, NetworkPolicy, errors
 
 from support import registries, trees
-from support.sdk import NEWEST, agent_with_tls, dialect_of, path_of
+from support.sdk import own_package, NEWEST, agent_with_tls, dialect_of, path_of
 from support.snapshots import COUNTER, ENABLED, once_tested, stored
 from support.system import sh, wait_for
 from vm import REPO
 
-sys.path.insert(0, str(REPO / "clients/python"))
-import holdfast  # noqa: E402
-from holdfast import _wire  # noqa: E402
+holdfast = own_package()
+_wire = holdfast._wire
 
 DIALECT = dialect_of(axern_sdk.__version__)
 REGISTRY = "127.0.0.1:5000"

@@ -30,7 +30,7 @@ def test_the_first_releases_sandboxes_go_on(
     debians_runsc, new_agent, monkeypatch, outside, busybox, tmp_path
 ):
     assert RELEASED.exists(), f"there is no {RELEASED}; scripts/build-released builds it"
-    agent = new_agent(HOLDFAST_SNAPSHOTS_ENABLED="true")
+    agent = new_agent(HOLDFAST_SNAPSHOTS_ENABLED="true", HOLDFAST_NETWORK_INSPECT_REQUESTS="true")
     untouched = footprint(agent.state_dir)
     with monkeypatch.context() as patch:
         patch.setattr("support.agent.BINARY", RELEASED)
@@ -87,6 +87,18 @@ def test_the_first_releases_sandboxes_go_on(
     assert not [one for one in packets if b"denied" in one.payload or b"\x05other" in one.payload]
 
     assert agent.output(busybox, "wget -qO- api.test", *STRICT) == "hello api.test/\n"
+
+    # Its egressd stays until the operator replaces it, and only then can a policy change.
+    for lacking in (
+        ["egress", "set", stays, "--deny-all"],
+        ["run", "--allow-domain", "a.test:22", busybox, "true"],
+    ):
+        assert f"kill -9 {agent.egressd_pid()}" in agent.refusal(*lacking)
+    agent.kill_egressd()
+    wait_for(lambda: agent.cli("egress", "set", stays, "--allow-domain", "other.test").returncode == 0)
+    assert [fetch(name).returncode for name in ("api.test", "other.test")] == [1, 0]
+    agent.wait_for_reason("holdfast.example/request-inspection=true", "AVAILABLE")
+    assert "an older holdfast" in agent.refusal("egress", "set", stays, "--allow-request", "GET api.test")
     assert agent.cli("check").returncode == 0, agent.cli("check").stdout
     assert agent.cli("stop", stays).returncode == 0
     assert ending(stays) == ("STOPPED", 9, "OPERATOR_FORCE_TERMINATED")

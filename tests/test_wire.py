@@ -15,7 +15,10 @@ SHARED = [
     "axern/control/common/v1/common.proto",
     "axern/control/environment/v1/environment.proto",
     "axern/control/run/v1/run.proto",
+    "axern/control/secret/v1/secret.proto",
+    "axern/control/tunnel/v1/tunnel.proto",
     "axern/node/sandbox/v1/node.proto",
+    "axern/tunnel/v1/tunnel.proto",
 ]
 
 

@@ -16,13 +16,16 @@ use protox::{
 };
 
 const SOURCES: &str = "../../proto";
-const PROTOS: [&str; 7] = [
+const PROTOS: [&str; 10] = [
     "axern/control/admin/v1/node.proto",
     "axern/control/environment/v1/environment.proto",
     "axern/control/run/v1/run.proto",
+    "axern/control/secret/v1/secret.proto",
+    "axern/control/tunnel/v1/tunnel.proto",
     "axern/node/sandbox/v1/node.proto",
     "axern/private/control/node/v1/node.proto",
     "axern/private/node/lifecycle/v1/lifecycle.proto",
+    "axern/tunnel/v1/tunnel.proto",
     "holdfast/agent/v1/agent.proto",
 ];
 
@@ -46,8 +49,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             let package = file.package().rsplit('.').nth(1).unwrap_or_default();
             let changes =
                 Path::new(SOURCES).join("dialects").join(dialect).join(package).with_extension("proto");
-            if changes.exists() {
-                let changes = File::open(file.name(), &changes)?;
+            let changes = changes.exists().then(|| File::open(file.name(), &changes)).transpose()?;
+            if let Some(changes) = changes
+                .filter(|changes| ["", file.package()].contains(&changes.file_descriptor_proto().package()))
+            {
                 apply(changes.file_descriptor_proto(), file, replace_fields);
                 apply(changes.file_descriptor_proto(), own, add_fields);
             }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use base::text::quoted;
-use model::{capability::Key, dialect::Dialect, sandbox::Phase, snapshot::Feature};
+use model::{capability::Feature, capability::Key, dialect::Dialect, sandbox::Phase};
 use tonic::{Request, Response, Status};
 use wire::pb::{
     admin as pb,

@@ -5,8 +5,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use base::{Lane, text::printable};
 use egressd::log::{Cursor, suggest};
 use guest::protocol::{Bytes, SecretFile};
-use model::sandbox::{DEFAULT_SECRET_MODE, EndReason, Handover};
-use node::image_cache::{Cached, NotCached};
+use model::{
+    policy::HeaderValues,
+    sandbox::{DEFAULT_SECRET_MODE, EndReason, Handover},
+};
+use node::{
+    CreateError,
+    image_cache::{Cached, NotCached},
+};
 use runtime::check;
 use tonic::{Code, Request, Response, Status, Streaming};
 use wire::pb::{agent as pb, agent::agent_server::Agent, run::CreateRunResponse, sandbox::ProcessRequest};
@@ -41,19 +47,25 @@ impl Agent for Api {
         let place = self.node.admission.take_place().or_status()?;
         let spec = self.spec(config, &labels, rootfs_readonly, Vec::new()).await?;
         self.warmed_up().await?;
+        self.node.check_rules(&spec.request.policy).await.map_err(CreateError::from).or_status()?;
         self.node.admission.check(place, &spec).await.or_status()?;
         Ok(Response::new(pb::CheckAdmissionResponse {}))
     }
 
     async fn create_sandbox(&self, request: Request<pb::CreateSandboxRequest>) -> Reply<CreateRunResponse> {
         let (speaker, deadline) = (Speaker::of(&request), Deadline::of(&request));
-        let pb::CreateSandboxRequest { run, secret_env, secret_files, stdin, terminal } =
+        let pb::CreateSandboxRequest { run, secret_env, secret_files, stdin, terminal, header_values } =
             request.into_inner();
         let file = |content| SecretFile { mode: DEFAULT_SECRET_MODE, content: Bytes(content) };
         let (paths, secret_files) =
             secret_files.into_iter().map(|(path, content)| (path, file(content))).unzip();
-        let handover =
-            Handover { secret_env, secret_files, has_input: stdin, terminal: terminal.map(process::size) };
+        let handover = Handover {
+            secret_env,
+            secret_files,
+            header_values: HeaderValues(header_values),
+            has_input: stdin,
+            terminal: terminal.map(process::size),
+        };
         self.start_run(run.unwrap_or_default(), paths, handover, speaker, deadline).await
     }
 
@@ -117,9 +129,12 @@ impl Agent for Api {
     ) -> Reply<pb::SuggestEgressPolicyResponse> {
         let record = self.node.sandboxes.find(&request.get_ref().id).or_status()?.record();
         let dir = self.node.machine.layout.egress_log(&record.id);
-        let toml = CALLS
-            .run(move || suggest::policy_file(&record.spec.request.policy, &Cursor::default().read(&dir)))
-            .await;
+        let network = self.node.machine.network.clone();
+        let suggest = move || {
+            let around = suggest::Surroundings { site: &network.site(), search_list: &network.search_list() };
+            suggest::policy_file(&record.spec.request.policy, &Cursor::default().read(&dir), &around)
+        };
+        let toml = CALLS.run(suggest).await;
         Ok(Response::new(pb::SuggestEgressPolicyResponse { toml }))
     }
 

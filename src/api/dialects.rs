@@ -10,7 +10,7 @@ use axum::{
 };
 use base::lock;
 use http_body_util::BodyExt;
-use hyper::header::USER_AGENT;
+use hyper::{header::USER_AGENT, http::uri::Authority};
 use model::dialect::{Candidates, Dialect};
 use prost_reflect::{MessageDescriptor, MethodDescriptor};
 use tokio_util::sync::CancellationToken;
@@ -23,9 +23,17 @@ use super::errors::OrStatus;
 const MAX_REQUEST_BYTES: usize = 4 << 20;
 /// Before each message: whether it is compressed, and its length.
 const PREFIX_BYTES: usize = 5;
-/// Whose requests describe something to be made, so that no field may be passed over.
-const CREATES: [&str; 6] =
-    ["CreateEnvironment", "CreateRun", "CreateSandbox", "CheckAdmission", "CreateAllocation", "ForkSandbox"];
+/// Whose requests describe something to be made, so that no field may be passed over, or differ between dialects.
+const READ_WHOLE: [&str; 8] = [
+    "CreateEnvironment",
+    "CreateRun",
+    "CreateSandbox",
+    "CheckAdmission",
+    "CreateAllocation",
+    "ForkSandbox",
+    "SetEgressPolicy",
+    "ListTunnelSessions",
+];
 
 /// What one connection has shown of itself.
 #[derive(Default)]
@@ -48,6 +56,8 @@ pub struct Speaker {
     pub peer: Arc<Peer>,
     candidates: Candidates,
     assumed: Dialect,
+    /// The host, and perhaps the port, that it has called.
+    pub authority: Option<Authority>,
 }
 
 impl Speaker {
@@ -119,8 +129,8 @@ async fn read(request: Request, assumed: Dialect) -> Result<(Request, Speaker), 
     let peer: Arc<Peer> = request.extensions().get().cloned().unwrap_or_default();
     let mut sign = outward_sign(&request, assumed);
     let (mut parts, mut body) = request.into_parts();
-    let is_create = parts.uri.path().rsplit_once('/').is_some_and(|(_, name)| CREATES.contains(&name));
-    if let Some(method) = is_create.then(|| method(parts.uri.path())).flatten() {
+    let is_read_whole = parts.uri.path().rsplit_once('/').is_some_and(|(_, name)| READ_WHOLE.contains(&name));
+    if let Some(method) = is_read_whole.then(|| method(parts.uri.path())).flatten() {
         let too_large = |_| Status::out_of_range("the request broke off, or is over the limit of 4 MiB");
         let bytes = axum::body::to_bytes(body, PREFIX_BYTES + MAX_REQUEST_BYTES).await.map_err(too_large)?;
         body = match split_message(&bytes) {
@@ -134,7 +144,8 @@ async fn read(request: Request, assumed: Dialect) -> Result<(Request, Speaker), 
         };
         parts.headers.remove(hyper::header::CONTENT_LENGTH);
     }
-    let speaker = Speaker { candidates: peer.note(sign), peer, assumed };
+    let speaker =
+        Speaker { candidates: peer.note(sign), peer, assumed, authority: parts.uri.authority().cloned() };
     parts.extensions.insert(speaker.clone());
     Ok((Request::from_parts(parts, body), speaker))
 }

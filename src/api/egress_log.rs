@@ -78,5 +78,6 @@ fn on_the_wire(sandbox: &str, entry: Entry) -> EgressLogEntry {
         why: text(entry.why),
         count: entry.count,
         omitted: entry.omitted,
+        request: text(entry.attempt.request),
     }
 }

@@ -112,11 +112,6 @@ impl EnvironmentControl for Api {
         let pb::CreateEnvironmentRequest { spec, labels } = request.into_inner();
         let spec = spec.unwrap_or_default();
         let mut source = spec.image.unwrap_or_default();
-        if !source.registry_credential_id.is_empty() {
-            return Err(Status::unimplemented(
-                "this node has no registry credentials by id; log the node in to the registry",
-            ));
-        }
         if !spec.template_version.is_empty() {
             return Err(Status::not_found(
                 "this node's templates have no versions; leave template_version out",
@@ -135,12 +130,15 @@ impl EnvironmentControl for Api {
                 "this node has {MAX_ENVIRONMENTS} environments, which is the limit; delete some"
             )));
         }
-        let (image, _hold) = self.import(&source.r#ref, has_deadline, None).await?;
+        let login = Some(source.registry_credential_id).filter(|id| !id.is_empty());
+        let credentials = self.login(login.clone(), spec.namespace.clone()).await?;
+        let (image, _hold) = self.import(&source.r#ref, has_deadline, credentials).await?;
 
         let environment = Environment {
             id: format!("env-{}", random::id()),
             namespace: spec.namespace,
             labels,
+            login,
             template: source.r#ref.trim().strip_prefix(TEMPLATE_PREFIX).map(String::from),
             reference: source.r#ref,
             read_only: source.rootfs_readonly,

@@ -4,7 +4,7 @@ use base::text::printable;
 use image::snapshots::SnapshotError;
 use model::{capability::admission::Refusal, sandbox::usage::RAISE_STORAGE};
 use nix::{errno::Errno, libc};
-use node::{CreateError, ExtendError, LookupError, session::SessionError};
+use node::{CreateError, ExtendError, LookupError, PolicyError, secrets::SecretError, session::SessionError};
 use tonic::{Code, Status, metadata::MetadataValue};
 use wire::dialects;
 
@@ -74,6 +74,30 @@ impl IntoStatus for ExtendError {
             Code::InvalidArgument
         } else {
             Code::FailedPrecondition
+        };
+        Status::new(code, printable(&self.to_string()))
+    }
+}
+
+impl IntoStatus for PolicyError {
+    fn into_status(self) -> Status {
+        let code = match self {
+            PolicyError::Refused(refusal) => return CreateError::from(refusal).into_status(),
+            PolicyError::Invalid(_) => Code::InvalidArgument,
+            PolicyError::Failed(_) => Code::FailedPrecondition,
+            PolicyError::Unfinished(_) => Code::Unavailable,
+        };
+        Status::new(code, printable(&self.to_string()))
+    }
+}
+
+impl IntoStatus for SecretError {
+    fn into_status(self) -> Status {
+        let code = match self {
+            SecretError::Invalid(_) => Code::InvalidArgument,
+            SecretError::Unknown(_) => Code::NotFound,
+            SecretError::Full => Code::ResourceExhausted,
+            SecretError::Failed(_) => Code::FailedPrecondition,
         };
         Status::new(code, printable(&self.to_string()))
     }

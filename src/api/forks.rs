@@ -5,28 +5,36 @@ use futures_util::future::try_join_all;
 use host::clock;
 use model::{
     config::TEMPLATE_PREFIX,
+    policy::HeaderValues,
     sandbox::{Ending, Environment, Request},
     snapshot::PREFIX,
 };
 use node::snapshots;
 use tonic::Status;
 use wire::{
-    execution,
     labels::{self, Labels},
     pb::agent::ForkSandboxRequest,
+    policy,
 };
 
 use super::{
-    Api, check_labels,
+    Api, CALLS, check_labels,
     errors::{OrStatus, failed},
 };
 
 impl Api {
     pub(super) async fn fork(&self, request: ForkSandboxRequest) -> Result<Vec<String>, Status> {
-        let ForkSandboxRequest { id, count, config, labels: given, allow_secrets } = request;
+        let ForkSandboxRequest { id, count, config, labels: given, allow_secrets, header_values } = request;
         let (count, most) = (count.max(1) as usize, self.node.config.capacity.max_sandboxes);
-        let has_policy = config.as_ref().is_some_and(execution::has_policy);
-        let wanted = Request { restore: Some(true), ..self.request(config, &given, false).await? };
+        let config = config.unwrap_or_default();
+        let has_policy = policy::is_given(config.network.as_ref(), &given);
+        let names_a_secret = !(config.secret_env.is_empty() && config.secret_files.is_empty());
+        let wanted = Request { restore: Some(true), ..self.request(Some(config), &given, false).await? };
+        if names_a_secret || !wanted.published.is_empty() {
+            return Err(Status::invalid_argument(
+                "a copy can be given no secret variable, no secret file and no published port",
+            ));
+        }
         if count > most {
             return Err(Status::resource_exhausted(format!(
                 "this node holds {most} sandboxes at most, by capacity.max_sandboxes"
@@ -48,6 +56,9 @@ impl Api {
         labels.retain(|name, _| !name.starts_with(labels::PREFIX));
         labels.extend(given);
         check_labels(&namespace, &labels)?;
+        let (record, machine) = (source.as_ref().map(|source| source.record()), self.node.machine.clone());
+        let inherited = CALLS.run(move || record.map(|record| machine.header_values(&record)).transpose());
+        let inherited = inherited.await.map_err(failed)?.unwrap_or_default();
         let order = snapshots::Order { with_memory: true, allow_secrets, ..Default::default() };
         let checkpoint = match source {
             Some(source) => Some(
@@ -64,6 +75,7 @@ impl Api {
             id: format!("env-{}", random::id()),
             namespace: namespace.clone(),
             labels: Labels::new(),
+            login: None,
             template: reference.strip_prefix(TEMPLATE_PREFIX).map(String::from),
             reference,
             read_only: false,
@@ -76,6 +88,10 @@ impl Api {
             let place = self.node.admission.take_place().or_status()?;
             let (mut order, _) = self.order(environment.clone(), wanted.clone(), has_policy).await?;
             (order.namespace, order.labels) = (namespace.clone(), labels.clone());
+            let policy = &order.spec.request.policy;
+            let values = self.header_values(policy, &namespace, HeaderValues(header_values.clone())).await?;
+            order.handover.header_values =
+                values.complete(&policy.extended().headers, &inherited).map_err(Status::invalid_argument)?;
             let placed = self.node.create(place, order).await.or_status()?;
             match placed.sandbox().started().await.ending() {
                 Some(ending @ Ending { exit_code: None, .. }) => Err(Status::failed_precondition(format!(

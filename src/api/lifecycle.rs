@@ -83,6 +83,7 @@ impl Api {
             image,
             created_ms,
             dialect: Dialect::A,
+            login: None,
             template: None,
         };
         let mut order = Order::for_allocation(spec, environment, wanted);

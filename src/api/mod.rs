@@ -22,14 +22,19 @@ mod output;
 mod pages;
 mod pass;
 pub mod plain_http;
+mod policies;
+mod ports;
 mod process;
 mod runs;
 mod sandboxes;
 mod sealed_outputs;
+mod secrets;
 mod server;
 mod snapshots;
 mod socket;
 pub mod tls;
+mod tunnel_calls;
+mod tunnels;
 mod unclaimed;
 
 use base::Lane;
@@ -43,6 +48,7 @@ use node::{CreateError, Node, Sandbox};
 pub use socket::Socket;
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
+pub use tunnels::Tunnels;
 
 use crate::status;
 
@@ -67,6 +73,7 @@ pub struct Api {
     pub stopping: CancellationToken,
     pub caller: Caller,
     pub unclaimed: Arc<unclaimed::Unclaimed>,
+    pub tunnels: Arc<Tunnels>,
 }
 
 #[derive(Clone)]

@@ -41,12 +41,6 @@ impl Api {
         read_only: bool,
     ) -> Result<sandbox::Request, Status> {
         let (config, node) = (config.unwrap_or_default(), &self.node.config);
-        // Ignoring them would run the workload without something that it asked for.
-        if !config.secret_env.is_empty() || !config.secret_files.is_empty() {
-            return Err(Status::unimplemented(
-                "this node stores no secrets, so it has none by id; `holdfast run --secret-env` passes one by value",
-            ));
-        }
         if let Some(placement) =
             config.placement.as_ref().filter(|placement| !placement.node_selector.is_empty())
         {
@@ -102,7 +96,10 @@ impl Api {
         let mut order =
             Order::for_user(Spec::new(request, &defaults).map_err(Status::invalid_argument)?, environment);
         let Some(checkpoint) = checkpoint else {
-            return self.fetch_mounts(&mut order, false, None).await.map(|holds| (order, holds));
+            let environment = order.environment().filter(|_| !order.spec.request.mounts.is_empty());
+            let login = environment.map(|one| (one.login.clone(), one.namespace.clone())).unwrap_or_default();
+            let login = self.login(login.0, login.1).await?;
+            return self.fetch_mounts(&mut order, false, login).await.map(|holds| (order, holds));
         };
         // Its processes have files open in the very images that it had, whatever their tags mean by now.
         for Mount { target, source } in checkpoint.mounts {

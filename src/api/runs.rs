@@ -6,8 +6,9 @@ use futures_util::{StreamExt, stream};
 use model::sandbox::{self, EndReason, Handover, Record};
 use tonic::Request;
 use wire::{
-    execution,
+    labels,
     pb::{run as pb, run::run_control_server::RunControl},
+    policy,
 };
 
 use super::{
@@ -22,8 +23,8 @@ impl Api {
     pub(super) async fn start_run(
         &self,
         request: pb::CreateRunRequest,
-        secret_paths: Vec<String>,
-        handover: Handover,
+        mut secret_paths: Vec<String>,
+        mut handover: Handover,
         speaker: Speaker,
         deadline: Deadline,
     ) -> Reply<pb::CreateRunResponse> {
@@ -33,14 +34,20 @@ impl Api {
         let mut environment = self.environment(environment_id).await?;
         let dialect = speaker.dialect_for(environment.dialect);
         environment.dialect = dialect;
+        let config = config.unwrap_or_default();
+        self.hand_over_secrets(&config, &namespace, &mut secret_paths, &mut handover).await?;
         let (has_policy, has_secret_env) =
-            (config.as_ref().is_some_and(execution::has_policy), !handover.secret_env.is_empty());
-        let request = self.request(config, &labels, environment.read_only).await?;
+            (policy::is_given(config.network.as_ref(), &labels), !handover.secret_env.is_empty());
+        let request = self.request(Some(config), &labels, environment.read_only).await?;
         let (mut order, _holds) = self
             .order(environment, sandbox::Request { secret_paths, has_secret_env, ..request }, has_policy)
             .await?;
+        handover.header_values =
+            self.header_values(&order.spec.request.policy, &namespace, handover.header_values).await?;
+        let listeners = self.listen(&mut order.spec.request.published)?;
         (order.namespace, order.labels, order.handover) = (namespace, labels, handover);
         let sandbox = deadline.run(self.node.create(place, order)).await?.or_status()?.keep();
+        node::ports::publish(&sandbox, listeners);
         self.unclaimed.watch(sandbox.clone(), &speaker);
         Ok(reply(pb::CreateRunResponse { run: self.run(&sandbox.record()) }, [dialect]))
     }
@@ -84,7 +91,7 @@ impl RunControl for Api {
         let filter = request.into_inner().filter.unwrap_or_default();
         let mut records = self.node.sandboxes.records();
         records.retain(|record| {
-            pages::matches(&filter.namespace, &filter.labels, &record.namespace, &record.labels)
+            pages::matches(&filter.namespace, &filter.labels, &record.namespace, &labels::of(record))
                 && (filter.statuses.is_empty() || filter.statuses.contains(&wire::run::status(record).into()))
         });
         let (runs, next_cursor) = pages::page(

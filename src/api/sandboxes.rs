@@ -10,7 +10,7 @@ use model::{
     sandbox::{EndReason, Lifetime},
 };
 use node::Sandbox;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 use wire::{
     description::{Present, describe},
     pb::{agent as pb, agent::sandboxes_server::Sandboxes},
@@ -66,6 +66,7 @@ impl Api {
 #[tonic::async_trait]
 impl Sandboxes for Api {
     type DescribeSandboxesStream = Replies<pb::SandboxDescription>;
+    type ForwardPortStream = Replies<pb::ForwardPortResponse>;
 
     async fn describe_sandboxes(
         &self,
@@ -113,6 +114,20 @@ impl Sandboxes for Api {
     async fn fork_sandbox(&self, request: Request<pb::ForkSandboxRequest>) -> Reply<pb::ForkSandboxResponse> {
         let ids = Deadline::of(&request).run(self.fork(request.into_inner())).await??;
         Ok(Response::new(pb::ForkSandboxResponse { ids }))
+    }
+
+    async fn set_egress_policy(
+        &self,
+        request: Request<pb::SetEgressPolicyRequest>,
+    ) -> Reply<pb::SetEgressPolicyResponse> {
+        self.set_policy(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn forward_port(
+        &self,
+        request: Request<Streaming<pb::ForwardPortRequest>>,
+    ) -> Reply<Self::ForwardPortStream> {
+        self.forward(request.into_inner()).await.map(Response::new)
     }
 
     async fn remove_sandbox(

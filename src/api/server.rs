@@ -25,21 +25,27 @@ use wire::{
         },
         environment::environment_control_server::EnvironmentControlServer,
         lifecycle::node_lifecycle_server::NodeLifecycleServer,
+        relay::tunnel_relay_server::TunnelRelayServer,
         run::run_control_server::RunControlServer,
         sandbox::node_sandbox_server::NodeSandboxServer,
+        secret::secret_control_server::SecretControlServer,
+        tunnel::tunnel_control_server::TunnelControlServer,
     },
 };
 
 use super::{Api, Caller, Socket, dialects, files::MAX_MESSAGE_BYTES, tls::Listener};
 use crate::metrics;
 
-const EVERYWHERE: [&str; 6] = [
+const EVERYWHERE: [&str; 9] = [
     EnvironmentControlServer::<Api>::NAME,
     RunControlServer::<Api>::NAME,
     NodeSandboxServer::<Api>::NAME,
     NodeAdminServer::<Api>::NAME,
     SandboxesServer::<Api>::NAME,
     SnapshotsServer::<Api>::NAME,
+    SecretControlServer::<Api>::NAME,
+    TunnelControlServer::<Api>::NAME,
+    TunnelRelayServer::<Api>::NAME,
 ];
 
 const LOCAL_ONLY: [&str; 2] = [AgentServer::<Api>::NAME, NodeLifecycleServer::<Api>::NAME];
@@ -109,6 +115,9 @@ impl Api {
             .add_service(NodeAdminServer::new(self.clone()))
             .add_service(SandboxesServer::new(self.clone()))
             .add_service(SnapshotsServer::new(self.clone()))
+            .add_service(SecretControlServer::new(self.clone()))
+            .add_service(TunnelControlServer::new(self.clone()))
+            .add_service(TunnelRelayServer::new(self.clone()))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
@@ -166,9 +175,7 @@ async fn explain_unimplemented(request: Request, next: Next) -> Response {
         return response;
     }
     let message = match uri.path() {
-        path if path.contains("Tunnel") => "holdfast has no tunnels".into(),
         path if path.contains("/ComputerUse") => "holdfast has no computer use".into(),
-        path if path.contains(".SecretControl/") => "holdfast stores no secrets".into(),
         path => format!(
             "{} is not served here: holdfast is one node, and not a whole control plane",
             quoted(path)

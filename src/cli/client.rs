@@ -15,6 +15,7 @@ use wire::pb::{
     environment::environment_control_client::EnvironmentControlClient,
     run::run_control_client::RunControlClient,
     sandbox::node_sandbox_client::NodeSandboxClient,
+    secret::secret_control_client::SecretControlClient,
 };
 
 /// The exit code of `status` and `check`.
@@ -90,6 +91,10 @@ impl Client {
 
     pub fn snapshots(&self) -> SnapshotsClient<Channel> {
         SnapshotsClient::new(self.0.clone())
+    }
+
+    pub fn secrets(&self) -> SecretControlClient<Channel> {
+        SecretControlClient::new(self.0.clone())
     }
 
     pub fn environments(&self) -> EnvironmentControlClient<Channel> {

@@ -1,6 +1,7 @@
 //! `holdfast fork`.
 
 use anyhow::Result;
+use model::policy::HeaderValues;
 use wire::pb::agent::ForkSandboxRequest;
 
 use super::{
@@ -32,8 +33,10 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { count, allow_secrets, id, terms }: Arguments) -> Result<u8> {
-    let (config, labels) = terms.encode(&terms.request()?)?;
-    let request = ForkSandboxRequest { id, count, config: Some(config), labels, allow_secrets };
+    let (request, HeaderValues(header_values)) = terms.request()?;
+    let (config, labels) = terms.encode(&request)?;
+    let request =
+        ForkSandboxRequest { id, count, config: Some(config), labels, allow_secrets, header_values };
     let ids = answer(Client::connect().await?.own_sandboxes().fork_sandbox(request)).await?.ids;
     terminal::print(&ids.join("\n")).map(|()| 0)
 }

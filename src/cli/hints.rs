@@ -9,7 +9,7 @@ use clap::{
     error::{ContextKind, ContextValue, ErrorKind},
 };
 
-const WEAKENING: [&str; 2] = ["--host-network", "--allow-new-privileges"];
+const WEAKENING: [&str; 3] = ["--host-network", "--allow-new-privileges", "--unrestricted"];
 
 /// The commands that it applies to, Docker's flags, and what to do in their place.
 const FLAGS: [(&str, &str, &str); 24] = [
@@ -20,8 +20,8 @@ const FLAGS: [(&str, &str, &str); 24] = [
     ),
     (
         "run",
-        "-p --publish -P --publish-all --expose --link",
-        "nothing outside can connect to a sandbox; reach its servers from inside, with `holdfast exec`",
+        "-P --publish-all --expose --link",
+        "name each port with -p PORT:PORT, or reach a running sandbox with `holdfast port-forward`",
     ),
     (
         "run exec",
@@ -103,7 +103,10 @@ const COMMANDS: [(&str, &str); 16] = [
         "`holdfast commit` makes a snapshot, and `holdfast snapshots export` writes it as an image",
     ),
     ("restore", "`holdfast fork snapshot:NAME` goes on from a checkpoint"),
-    ("update rename", "a running sandbox can change only its time limits, with `holdfast extend`"),
+    (
+        "update rename",
+        "a running sandbox can change only its time limits and its policy, with `holdfast extend` and `holdfast egress set`",
+    ),
     ("events", "the agent logs each start and end; `holdfast wait` waits for one"),
     ("network volume compose", "each sandbox has a network and files of its own; see `holdfast run --help`"),
     (

@@ -19,11 +19,14 @@ mod loader;
 mod logs;
 mod manual;
 mod policy_flags;
+mod port_forward;
 mod probe;
 mod profile;
 mod ps;
 mod run;
 mod sandbox;
+mod secret_files;
+mod secrets;
 mod serve;
 mod snapshots;
 mod stats;
@@ -64,6 +67,8 @@ enum Command {
     Exec(exec::Arguments),
     /// Copy files into or out of a sandbox
     Cp(cp::Arguments),
+    /// Reach a server that runs in a sandbox, through a port of this machine
+    PortForward(port_forward::Arguments),
     /// List sandboxes
     Ps(ps::Arguments),
     /// Print a sandbox's output
@@ -96,9 +101,11 @@ enum Command {
     Stats(stats::Arguments),
     /// Fetch an image into the cache, and print its digest
     Pull(images::Pull),
-    /// Explain egress: what was allowed and denied, what a policy would do, and the rules that it lacks
+    /// Change a sandbox's egress policy, or see what was allowed and denied, what a policy would do, and the rules that it lacks
     #[command(subcommand)]
     Egress(egress::Command),
+    /// List the stored secrets, or store or delete some
+    Secrets(secrets::Arguments),
     /// List the cached images, or fetch or remove some
     Images(images::Arguments),
     /// Compare the records with the kernel's cgroups, mounts, loop devices, links, addresses and rules
@@ -158,6 +165,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Run(arguments) => as_client(run::run(*arguments)),
         Command::Exec(arguments) => as_client(exec::run(arguments)),
         Command::Cp(arguments) => as_client(cp::run(arguments)),
+        Command::PortForward(arguments) => as_client(port_forward::run(arguments)),
+        Command::Secrets(arguments) => as_client(secrets::run(arguments)),
         Command::Context(arguments) => context::run(arguments),
         Command::Profile(arguments) => profile::run(arguments),
         Command::Loader(arguments) => loader::run(arguments),

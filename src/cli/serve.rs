@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::terminal::{self, Interrupts};
 use crate::{
-    api::{Api, Caller, Socket, tls},
+    api::{Api, Caller, Socket, Tunnels, tls},
     log, systemd,
 };
 
@@ -49,6 +49,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         stopping: CancellationToken::new(),
         caller: Caller::Root,
         unclaimed: Default::default(),
+        tunnels: Tunnels::adopt(&node).await,
     };
     let publishing = api.publisher.clone().map(|publisher| tokio::spawn(publisher.run(node.clone())));
     let served = async {

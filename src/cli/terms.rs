@@ -8,7 +8,7 @@ use base::{
     text::quoted,
 };
 use model::{
-    policy::Policy,
+    policy::{HeaderValues, Policy},
     sandbox::{Amounts, Lifetime, Request, lifetime},
 };
 use wire::{
@@ -97,28 +97,30 @@ impl Terms {
         Ok(each("--label", &self.label, label)?.into_iter().collect())
     }
 
-    fn policy(&self) -> Result<Policy> {
-        match (self.network, self.egress.policy()?) {
+    fn on_its_network(&self, policy: Policy) -> Result<Policy> {
+        match (self.network, policy) {
             (Some(true), Policy::Unrestricted | Policy::DenyAll) => Ok(Policy::DenyAll),
             (Some(true), _) => bail!("--network none cannot be combined with a policy that allows anything"),
             (_, policy) => Ok(policy),
         }
     }
 
-    pub fn request(&self) -> Result<Request> {
-        Ok(Request {
+    pub fn request(&self) -> Result<(Request, HeaderValues)> {
+        let (policy, header_values) = self.egress.read()?;
+        let request = Request {
             limits: Amounts {
                 cpu_milli: limit("--cpu", &self.cpu, parse_cpu)?,
                 memory_bytes: limit("--memory", &self.memory, parse_bytes)?,
                 storage_bytes: limit("--ephemeral-storage", &self.ephemeral_storage, parse_bytes)?,
             },
-            policy: self.policy()?,
+            policy: self.on_its_network(policy)?,
             name: self.name.clone(),
             lifetime: Lifetime { timeout: self.timeout, idle_timeout: self.idle_timeout },
             keep_files: self.keep_files,
             remove: self.remove,
             ..Request::default()
-        })
+        };
+        Ok((request, header_values))
     }
 
     /// `request` is [`Self::request`], with whatever else the command has.

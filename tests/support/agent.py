@@ -1,5 +1,6 @@
 """An agent under test, and its command line."""
 
+import contextlib
 import http.client
 import itertools
 import json
@@ -51,6 +52,7 @@ class Agent:
         self.in_gateway = f"nsenter --net={self.state_dir}/network/gateway"
         # Their self-tests come after the node is ready, and so would run beside the tests of other things.
         quiet = {} if "snapshots." in config else {"HOLDFAST_SNAPSHOTS_ENABLED": "false"}
+        quiet |= {} if "inspect_requests" in config else {"HOLDFAST_NETWORK_INSPECT_REQUESTS": "false"}
         self.variables = quiet | {name: str(value) for name, value in variables.items()}
         self.process = None
 
@@ -208,6 +210,26 @@ class Agent:
     def egressd_pid(self):
         [pid] = processes_mentioning(self.state_dir / "network/egressd.sock")
         return pid
+
+    def kill_egressd(self):
+        """Returns once another one has proven itself."""
+        os.kill(pid := self.egressd_pid(), signal.SIGKILL)
+        socket = self.state_dir / "network/egressd.sock"
+        wait_for(lambda: processes_mentioning(socket).keys() - {pid})
+        self.wait_for_reason("STRICT_EGRESS_ENFORCEMENT", "AVAILABLE")
+
+    def places_with(self, secret, *further):
+        """Its files, and the command lines and environments of all processes, that hold these bytes."""
+        mounted = "--exclude-dir={rootfs,writable,mounts,mnt}"
+        files = (
+            f"grep -rlaF -D skip {mounted} {secret} {self.state_dir} {self.log} {' '.join(map(str, further))}"
+        )
+        done = subprocess.run(["bash"], input=files, capture_output=True, text=True, timeout=300)
+        found = done.stdout.split()
+        for path in [*Path("/proc").glob("[0-9]*/cmdline"), *Path("/proc").glob("[0-9]*/environ")]:
+            with contextlib.suppress(OSError):
+                found += [path] * (secret.encode() in path.read_bytes())
+        return found
 
     def wait_for_output(self, sandbox_id, text):
         def logs():

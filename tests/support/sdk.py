@@ -1,6 +1,8 @@
 """The published SDK against one agent: sync or async, over the socket or over mutual TLS."""
 
 import asyncio
+import contextlib
+import importlib
 import inspect
 import json
 import subprocess
@@ -50,6 +52,22 @@ def agent_with_tls(home, config=""):
     assert (made.stdout, made.stderr) == (f"{home}/client/config.json\n", "")
     agent.context = made.stdout.strip()
     return agent
+
+
+def environment_of(agent, image):
+    """For a remote client, which may name no file of the node's."""
+    agent.ok("pull", image)
+    with contextlib.closing(AxernClient(f"unix:{agent.socket}")) as client:
+        return client.create_environment(image_ref=str(image)).id
+
+
+def own_package():
+    """holdfast for Python, from the checkout."""
+    sys.path.insert(0, str(REPO / "clients/python"))
+    try:
+        return importlib.import_module("holdfast")
+    finally:
+        sys.path.pop(0)
 
 
 class Awaited:

@@ -91,6 +91,50 @@ def named_session(endpoint, image):
         return sandbox.exec(["echo", "ran"]).stdout.decode()
 
 
+def through_a_tunnel(endpoint, image, upstream):
+    """Returns what the sandbox fetched, sync and async, and the sessions as the node lists them afterwards."""
+    from axern.control.tunnel.v1 import tunnel_pb2 as tunnels
+
+    options = {"image": image, "upstream": upstream, "network_policy": axern_sdk.NetworkPolicy.deny_all()}
+    script = "for n in 1 2 3; do wget -qO- http://$0/$n | wc -c & done; wait"
+
+    async def in_the_loop():
+        client = connect(endpoint, axern_sdk.AsyncAxernClient)
+        async with axern_sdk.AsyncSandbox(client=client, remote_port=8000, **options) as sandbox:
+            done = await sandbox.exec(["sh", "-c", script, "127.0.0.1:8000"])
+        await client.close()
+        return done.stdout.decode()
+
+    client = connect(endpoint)
+    with axern_sdk.Sandbox(client=client, **options) as sandbox:
+        fetched = sandbox.exec(["sh", "-c", script, sandbox.bound_addr]).stdout.decode()
+        request = tunnels.ListTunnelSessionsRequest(
+            allocation_id=sandbox.allocation_id, include_terminal=True
+        )
+    return (
+        fetched,
+        asyncio.run(in_the_loop()),
+        list(map(shown, client.tunnels.ListTunnelSessions(request).sessions)),
+    )
+
+
+def with_secrets(endpoint, image, secret_id):
+    variables = [
+        axern_sdk.SecretEnvVar(name="KEY", secret_id=secret_id, key="key"),
+        axern_sdk.SecretEnvVar(name="ABSENT", secret_id=secret_id, key="absent", optional=True),
+    ]
+    files = [axern_sdk.SecretFile(path="/run/secrets/key", secret_id=secret_id, key="key", mode=0o440)]
+    options = {"env": {"KEY": "overruled"}, "secret_env": variables, "secret_files": files}
+    with axern_sdk.Sandbox(client=connect(endpoint), image=image, **options) as sandbox:
+        return sandbox.exec(
+            [
+                "sh",
+                "-c",
+                "echo $KEY ${ABSENT-unset} $(cat /run/secrets/key; echo; stat -Lc %a /run/secrets/key)",
+            ]
+        ).stdout.decode()
+
+
 def descriptors(_, *names):
     import importlib
 

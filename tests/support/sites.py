@@ -9,6 +9,7 @@ import hashlib
 import os
 import subprocess
 import threading
+import typing
 import zipfile
 
 from hypercorn.asyncio import serve
@@ -16,6 +17,16 @@ from hypercorn.config import Config
 
 from .outside import MOCK
 from .system import sh
+
+
+class Request(typing.NamedTuple):
+    scheme: str
+    method: str
+    path: str
+    headers: list
+
+    def values(self, name):
+        return [value for known, value in self.headers if known == name]
 
 
 def publish(root):
@@ -44,6 +55,7 @@ def publish(root):
         git init -q {root}/repo.git; cd {root}/repo.git
         echo hello from git >greeting; head -c 8M /dev/urandom >ballast
         git add .; git -c user.name=test -c user.email=test@example.com commit -qm 'Add a greeting'
+        git config http.receivepack true
     """)
 
 
@@ -65,18 +77,35 @@ def git_backend(root, scope, body):
     return [line.split(b": ", 1) for line in head.lower().split(b"\r\n")], content
 
 
-def application(root):
+def application(root, requests):
     async def websocket(receive, send):
         await receive()
         await send({"type": "websocket.accept"})
         while (message := await receive())["type"] == "websocket.receive":
             await send({"type": "websocket.send", "text": f"echo {message['text']}"})
 
+    async def events(send):
+        """The second comes only once the client, having had the first, has asked for /go-on."""
+        since = len(requests)
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"first\n", "more_body": True})
+        for _ in range(400):
+            if any(request.path == "/go-on" for request in requests[since:]):
+                return await send({"type": "http.response.body", "body": b"second\n"})
+            await asyncio.sleep(0.05)
+        return None
+
     async def app(scope, receive, send):
         if scope["type"] == "lifespan":
             return None
+        headers = [(name.decode(), value.decode()) for name, value in scope["headers"]]
+        requests.append(
+            Request(scope["scheme"], scope.get("method", "GET"), scope["raw_path"].decode(), headers)
+        )
         if scope["type"] == "websocket":
             return await websocket(receive, send)
+        if scope["path"] == "/events":
+            return await events(send)
         body, message = b"", {"more_body": True}
         while message.get("more_body"):
             message = await receive()
@@ -85,6 +114,8 @@ def application(root):
         status, headers = 200, [(b"content-type", b"text/html")]
         if scope["path"].startswith("/repo.git/"):
             headers, content = git_backend(root, scope, body)
+        elif scope["path"] == "/redirect":
+            status, headers, content = 302, [(b"location", scope["query_string"])], b""
         elif scope["path"] == "/hello":
             content = f"hello over HTTP/{scope['http_version']}, with {len(body)} bytes\n".encode()
         else:
@@ -97,19 +128,22 @@ def application(root):
 
 @contextlib.contextmanager
 def serving(outside, root):
+    """Yields the list of the requests that have come."""
     publish(root)
-    config, stopping = Config(), threading.Event()
+    config, stopping, requests = Config(), threading.Event(), []
     config.bind, config.insecure_bind, config.loglevel = [f"{MOCK}:443"], [f"{MOCK}:80"], "critical"
     config.certfile, config.keyfile = map(str, outside.certificate)
     sockets = outside.inside(config.create_sockets)
     for listener in [*sockets.secure_sockets, *sockets.insecure_sockets]:
         listener.listen()
     config.create_sockets = lambda: sockets
-    served = serve(application(root), config, shutdown_trigger=lambda: asyncio.to_thread(stopping.wait))
+    served = serve(
+        application(root, requests), config, shutdown_trigger=lambda: asyncio.to_thread(stopping.wait)
+    )
     thread = threading.Thread(target=asyncio.run, args=[served], daemon=True)
     thread.start()
     try:
-        yield
+        yield requests
     finally:
         stopping.set()
         thread.join(30)

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import math
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, cast
 
 import axern_sdk
 from axern.control.common.v1 import common_pb2
@@ -14,9 +15,10 @@ from axern_sdk import AxernClient, NetworkPolicy
 from axern_sdk._internal.resources import ResourceQuantity, cpu_milli, memory_bytes
 from axern_sdk.sandbox.types import SandboxState
 
-from . import _trees
+from . import _ports, _trees
+from ._egress import Egress
 from ._snapshots import PREFIX, Snapshot, name_of
-from ._wire import call, read
+from ._wire import call, entries, read
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Terms(TypedDict, total=False):
     """What a copy has otherwise than its source."""
 
     network_policy: NetworkPolicy
+    egress: Egress
     limit_cpu: ResourceQuantity
     limit_memory: ResourceQuantity
     limit_ephemeral_storage: ResourceQuantity
@@ -81,6 +84,7 @@ class Sandbox(axern_sdk.Sandbox):
         timeout: float | None = None,
         idle_timeout: float | None = None,
         keep_files: bool = False,
+        egress: Egress | None = None,
         labels: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
@@ -92,10 +96,45 @@ class Sandbox(axern_sdk.Sandbox):
             | {label: value for label, value in own.items() if value}
         )
         source: dict[str, Any] = {"image": f"template:{template}"} if template else {}
+        # CreateRun has no place for a header's value, so those follow at the start.
+        self._whole_egress = egress if egress and egress.header_values() else None
+        if egress:
+            first = egress.without_values() if self._whole_egress else egress
+            source["network_policy"], labels = first.network_policy(), labels | first.labels()
         super().__init__(client=client, labels=labels, **source, **options)
+
+    def start(self) -> Self:
+        was_running = self._state is not None
+        super().start()
+        if self._whole_egress and not was_running:
+            with contextlib.ExitStack() as unless_set:
+                unless_set.callback(self.close)
+                self.set_egress(self._whole_egress)
+                unless_set.pop_all()
+        return self
 
     def __enter__(self) -> Self:
         return cast(Self, super().__enter__())
+
+    def set_egress(self, policy: Egress | NetworkPolicy | Literal["unrestricted"]) -> None:
+        """Replaces its policy. Once this has returned, nothing leaves that the new one denies."""
+        network, egress = common_pb2.NetworkSpec(mode=common_pb2.NETWORK_MODE_DEFAULT), Egress()
+        if isinstance(policy, Egress):
+            egress, policy = policy, policy.network_policy()
+        if policy != "unrestricted":
+            network.egress_policy.CopyFrom(policy._to_proto())
+        fields = {"labels": entries(egress.labels()), "header_values": entries(egress.header_values())}
+        reply = call(
+            self._client, "SetEgressPolicy", id=self.run_id, network=network.SerializeToString(), **fields
+        )
+        if reply.warning:
+            warnings.warn(reply.warning, stacklevel=2)
+
+    def forward_port(
+        self, port: int, local_port: int = 0, address: str = "127.0.0.1"
+    ) -> contextlib.AbstractContextManager[int]:
+        """Within `with`, a port here leads to that port of its loopback. It yields the port here."""
+        return _ports.forwarding(self._client, self.run_id, port, (address, local_port))
 
     def commit(self, name: str, *, replace: bool = False) -> Snapshot:
         """Saves its files."""
@@ -135,7 +174,10 @@ class Sandbox(axern_sdk.Sandbox):
         limits.ephemeral_storage_bytes = memory_bytes(
             "limit_ephemeral_storage", terms.get("limit_ephemeral_storage", "")
         )
-        if policy := terms.get("network_policy"):
+        if "egress" in terms and "network_policy" in terms:
+            raise TypeError("give egress or network_policy, and not both")
+        egress = terms.get("egress", Egress())
+        if policy := egress.network_policy() if "egress" in terms else terms.get("network_policy"):
             config.network.egress_policy.CopyFrom(policy._to_proto())
         labels = terms.get("labels", {}) | time_labels(terms.get("timeout"), terms.get("idle_timeout"))
         reply = call(
@@ -144,7 +186,8 @@ class Sandbox(axern_sdk.Sandbox):
             id=source,
             count=count,
             config=config.SerializeToString(),
-            labels=[{"key": key, "value": value} for key, value in labels.items()],
+            labels=entries(labels | egress.labels()),
+            header_values=entries(egress.header_values()),
             allow_secrets=terms.get("allow_secrets"),
         )
         return Copies(cls._running(client, run_id) for run_id in reply.ids)

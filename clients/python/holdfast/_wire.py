@@ -24,8 +24,13 @@ MESSAGES = {
     "ExtendSandboxRequest": "1 id string, 2 timeout_seconds uint32?, 3 idle_timeout_seconds uint32?",
     "PauseSandboxRequest": "1 id string",
     "PauseSandboxResponse": "1 id string",
-    "ForkSandboxRequest": "1 id string, 2 count uint32, 3 config bytes, 4 labels LabelsEntry*, 5 allow_secrets bool",
+    "ForkSandboxRequest": "1 id string, 2 count uint32, 3 config bytes, 4 labels LabelsEntry*, 5 allow_secrets bool, "
+    "6 header_values LabelsEntry*",
     "ForkSandboxResponse": "1 ids string*",
+    "SetEgressPolicyRequest": "1 id string, 2 network bytes, 3 labels LabelsEntry*, 4 header_values LabelsEntry*",
+    "SetEgressPolicyResponse": "2 warning string?",
+    "ForwardPortRequest": "1 id string, 2 port uint32, 3 data bytes",
+    "ForwardPortResponse": "1 data bytes",
     "CreateSnapshotRequest": "1 sandbox string, 2 name string, 3 with_memory bool, 4 stop bool, 5 replace bool, 6 allow_secrets bool",
     "Snapshot": """1 id string, 2 name string?, 3 has_memory bool, 4 size_bytes uint64, 5 created_unix_millis uint64,
         7 parent string, 9 damage string?, 10 not_restorable string?""",
@@ -44,6 +49,7 @@ METHODS = {
     "PauseSandbox": ("Sandboxes", "PauseSandboxRequest", "PauseSandboxResponse"),
     "UnpauseSandbox": ("Sandboxes", "PauseSandboxRequest", "PauseSandboxResponse"),
     "ForkSandbox": ("Sandboxes", "ForkSandboxRequest", "ForkSandboxResponse"),
+    "SetEgressPolicy": ("Sandboxes", "SetEgressPolicyRequest", "SetEgressPolicyResponse"),
     "CreateSnapshot": ("Snapshots", "CreateSnapshotRequest", "Snapshot"),
     "ListSnapshots": ("Snapshots", "ListSnapshotsRequest", "Snapshot"),
     "RemoveSnapshot": ("Snapshots", "RemoveSnapshotRequest", "RemoveSnapshotResponse"),
@@ -96,6 +102,10 @@ def stream(client: AxernClient, method: str, **fields: object) -> Iterator[Any]:
 def call(client: AxernClient, method: str, **fields: object) -> Any:
     [reply] = stream(client, method, **fields)
     return reply
+
+
+def entries(table: dict[str, str]) -> list[dict[str, str]]:
+    return [{"key": key, "value": value} for key, value in table.items()]
 
 
 def read(kind: type[T], *messages: Any) -> T:

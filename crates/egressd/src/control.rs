@@ -6,14 +6,16 @@ use std::{
     time::Duration,
 };
 
-use model::{network::Attachment, policy::Site};
+use model::{config::Proxy, network::Attachment, policy::Site};
 use serde::{Deserialize, Serialize};
+
+use crate::keys::Keys;
 
 pub const VERSION: u8 = 1;
 /// What the first release's egressd does, which lists nothing.
-const FIRST_FEATURES: [&str; 4] = ["dns", "http", "tls", "egress-log"];
-/// What this build's does. An agent replaces an egressd that lacks any of it.
-pub const FEATURES: [&str; 4] = FIRST_FEATURES;
+pub const FIRST_FEATURES: [&str; 4] = ["dns", "http", "tls", "egress-log"];
+/// Changes of policy, the rules that the wire cannot express, and an upstream proxy.
+pub const LIVE_POLICIES: &str = "live-policies";
 /// Names below this are resolved by the test target, for the sandboxes that may see it.
 pub const TEST_ZONE: &str = "holdfast.test";
 
@@ -27,9 +29,29 @@ pub struct Settings {
     pub max_buffered: u64,
     pub max_connections: usize,
     pub max_queries_per_second: u32,
+    #[serde(default)]
+    pub max_decrypted_connections: usize,
+    #[serde(default)]
+    pub search_list: Vec<String>,
+    #[serde(default)]
+    pub proxy: Option<Proxy>,
+    #[serde(default)]
+    pub proxy_by_name: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
+pub struct Introduction {
+    #[serde(flatten)]
+    pub port: Attachment,
+    /// Without them, the names that are to be decrypted are refused.
+    #[serde(default)]
+    pub keys: Option<Keys>,
+    /// Its policy is to be logged even if egressd has not known the one before.
+    #[serde(default)]
+    pub is_change: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub enum Request {
     /// The first request to an egressd that systemd has started, and the only one but `Ping` that it takes as root.
@@ -37,13 +59,18 @@ pub enum Request {
         uid: u32,
     },
     Ping,
-    Configure(Settings),
+    Configure(Box<Settings>),
+    /// Those that the servers of decrypted names are verified against, each as DER in Base64.
+    Trust {
+        authorities: Vec<String>,
+    },
     /// Comes with five sockets: DNS over UDP, DNS over TCP, HTTP, TLS and the packet log.
     Listen {
         gateway: u64,
     },
-    /// Comes with the two files of the egress log, if the sandbox has one.
-    Add(Attachment),
+    /// Comes with the two files of the egress log, if the sandbox has one. For a sandbox that is known, it is
+    /// answered once all that its new policy denies has been cut.
+    Add(Box<Introduction>),
     Remove {
         serial: u32,
     },
@@ -73,6 +100,11 @@ fn first_features() -> Features {
 
 impl Status {
     pub fn new(gateway: Option<u64>, uid: u32) -> Self {
-        Self { gateway, uid, features: Features::of(FEATURES), verdicts: Some(crate::log::verdicts()) }
+        Self {
+            gateway,
+            uid,
+            features: Features::of(FIRST_FEATURES.into_iter().chain([LIVE_POLICIES])),
+            verdicts: Some(crate::log::verdicts()),
+        }
     }
 }

@@ -6,15 +6,18 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak, atomic::Ordering},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base::{blocking, channel, lock};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::FutureExt;
 use host::process;
-use model::policy::Denial;
+use model::policy::{DNS_PORT, Denial, Grant, HTTPS_PORT, Protocol, Route};
 use rustix::net::{RecvFlags, sockopt};
+use rustls::RootCertStore;
 use tokio::{
     net::{TcpListener, TcpStream},
     runtime::Handle,
@@ -22,13 +25,13 @@ use tokio::{
 
 use crate::{
     call::Call,
-    control::{Request, Settings, Status, VERSION},
+    control::{Introduction, Request, Settings, Status, VERSION},
     dns,
     gate::Gate,
     http,
-    log::{self, Journal},
-    packets, relay,
-    tenant::Tenant,
+    log::{self, Attempt, Journal},
+    packets, plain, relay,
+    tenant::{Tenant, Terms},
     tls, tuning,
 };
 
@@ -36,6 +39,8 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(50);
 /// A stalled disk may cost a log its last entries, but must not make egressd look hung.
 const LAST_WRITE_TIME: Duration = Duration::from_secs(1);
+/// For the connections that a change of policy has cut to be closed. The agent waits a little longer.
+const CUT_TIME: Duration = Duration::from_secs(3);
 /// More than the kernel queues for us.
 const MAX_PACKETS_AT_ONCE: usize = 16_384;
 
@@ -45,6 +50,7 @@ struct Registry {
     /// By each of its addresses.
     tenants: HashMap<IpAddr, Arc<Tenant>>,
     gateway: Option<u64>,
+    authorities: Option<Arc<RootCertStore>>,
 }
 
 #[derive(Default)]
@@ -110,26 +116,50 @@ impl Daemon {
         match request {
             Request::Become { .. } => bail!("it has its user already"),
             Request::Ping => {}
-            Request::Configure(settings) => lock(&self.registry).settings = Some(Arc::new(settings)),
+            Request::Configure(settings) => lock(&self.registry).settings = Some(settings.into()),
+            Request::Trust { authorities } => {
+                let decoded = authorities.iter().filter_map(|one| BASE64_STANDARD.decode(one).ok());
+                lock(&self.registry).authorities = Some(roots(decoded));
+            }
             Request::Listen { gateway } => {
                 ensure!(lock(&self.registry).gateway.is_none(), "it is listening already");
                 self.listen(fds)?;
                 lock(&self.registry).gateway = Some(gateway);
             }
-            Request::Add(port) => {
-                self.remove_where(|tenant| tenant.port.address == port.address && tenant.port != port);
-                let mut registry = lock(&self.registry);
-                let settings = registry.settings.clone().context("it has not been configured")?;
-                let journal = <[OwnedFd; 2]>::try_from(fds).ok().map(|fds| Journal::new(fds.map(File::from)));
-                let tenant = Arc::new(Tenant::new(port, journal, &settings));
-                for address in tenant.port.addresses() {
-                    registry.tenants.entry(address).or_insert_with(|| tenant.clone());
-                }
+            Request::Add(introduction) => self.add(*introduction, fds)?,
+            Request::Remove { serial } => self.remove_where(|tenant| tenant.terms().port.serial == serial),
+            Request::Keep { serials } => {
+                self.remove_where(|tenant| !serials.contains(&tenant.terms().port.serial))
             }
-            Request::Remove { serial } => self.remove_where(|tenant| tenant.port.serial == serial),
-            Request::Keep { serials } => self.remove_where(|tenant| !serials.contains(&tenant.port.serial)),
         }
         Ok(())
+    }
+
+    fn add(&self, Introduction { port, keys, is_change }: Introduction, fds: Vec<OwnedFd>) -> Result<()> {
+        let is_its_predecessor =
+            |known: &Terms| known.port.address == port.address && known.port.serial != port.serial;
+        self.remove_where(|tenant| is_its_predecessor(&tenant.terms()));
+        let mut registry = lock(&self.registry);
+        let settings = registry.settings.clone().context("it has not been configured")?;
+        let known = registry.tenants.get(&port.address.into()).cloned();
+        let before = known.as_ref().map(|tenant| tenant.terms());
+        let with_authorities = keys.and_then(|keys| {
+            let own = keys.test_authority.clone().map(|one| roots([one]));
+            Some((keys, own.or(registry.authorities.clone())?))
+        });
+        // An agent that has just started may be unable to get them from the shim.
+        let kept =
+            before.as_ref().filter(|before| before.port == port).and_then(|before| before.keys.clone());
+        let terms = Arc::new(Terms { keys: with_authorities.or(kept), port });
+        let tenant = known.unwrap_or_else(|| {
+            let journal = <[OwnedFd; 2]>::try_from(fds).ok().map(|fds| Journal::new(fds.map(File::from)));
+            Arc::new(Tenant::new(terms.clone(), journal, &settings))
+        });
+        registry.tenants.extend(terms.port.addresses().map(|address| (address, tenant.clone())));
+        drop(registry);
+        tenant.set_terms(terms.clone());
+        let is_news = is_change || before.is_some_and(|before| before.port.revision != terms.port.revision);
+        enforce(&Gate { tenant, settings }, &terms, is_news)
     }
 
     fn remove_where(&self, gone: impl Fn(&Tenant) -> bool) {
@@ -140,7 +170,7 @@ impl Daemon {
         if !journals.is_empty() {
             let written = async {
                 // Each task holds its tenant, and may log as it is cancelled.
-                let holders = |tenant: &Arc<Tenant>| tenant.port.addresses().count();
+                let holders = |tenant: &Arc<Tenant>| tenant.terms().port.addresses().count();
                 while removed.iter().any(|(_, tenant)| Arc::strong_count(tenant) > holders(tenant)) {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
@@ -169,10 +199,9 @@ impl Daemon {
         }
         for worker in &self.workers {
             let _entered = worker.enter();
-            let tcp = |fd: &OwnedFd| TcpListener::from_std(fd.try_clone()?.into());
-            worker.spawn(self.clone().accept(tcp(&dns)?, "dns", dns::serve_tcp));
-            worker.spawn(self.clone().accept(tcp(&http)?, "http", http::serve));
-            worker.spawn(self.clone().accept(tcp(&tls)?, "tls", tls::serve));
+            for listener in [&dns, &http, &tls] {
+                worker.spawn(self.clone().accept(TcpListener::from_std(listener.try_clone()?.into())?));
+            }
         }
         let daemon = self.clone();
         tokio::task::spawn_blocking(move || dns::udp::serve(udp.into(), |source| daemon.gate_for(source)));
@@ -186,14 +215,7 @@ impl Daemon {
         Ok(())
     }
 
-    async fn accept<F>(
-        self: Arc<Self>,
-        listener: TcpListener,
-        protocol: &'static str,
-        serve: fn(Call, TcpStream) -> F,
-    ) where
-        F: Future<Output = io::Result<()>> + Send + 'static,
-    {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
             let Ok((stream, source)) = listener.accept().await else {
                 tokio::time::sleep(PAUSE).await;
@@ -204,16 +226,32 @@ impl Daemon {
             else {
                 continue;
             };
-            let (tenant, call) = (gate.tenant.clone(), Call { gate, destination, protocol });
+            let route =
+                gate.judge(|judge| judge.packet(destination.ip(), Some((Protocol::Tcp, destination.port()))));
+            let protocol = match destination.port() {
+                _ if route == Route::ToNode => plain::PROTOCOL,
+                DNS_PORT => "dns",
+                80 => "http",
+                HTTPS_PORT => "tls",
+                _ => plain::PROTOCOL,
+            };
+            let (tenant, tie) = (gate.tenant.clone(), gate.tenant.tie(protocol));
+            let call = Call { gate, destination, protocol, tie: tie.clone() };
             let Ok(permit) = tenant.connections.clone().try_acquire_owned() else {
                 call.refuse(Denial::TooManyConnections.into());
                 relay::reset(&stream);
                 continue;
             };
             if tuning::keep_urgent_bytes_in_line(&stream).is_ok() {
+                let served = match protocol {
+                    "dns" => dns::serve_tcp(call, stream).boxed(),
+                    "http" => http::serve(call, stream).boxed(),
+                    "tls" => tls::serve(call, stream).boxed(),
+                    _ => plain::serve(call, stream).boxed(),
+                };
                 tokio::spawn(async move {
-                    tenant.gone.run_until_cancelled(serve(call, stream)).await;
-                    drop(permit);
+                    tie.cut.run_until_cancelled(served).await;
+                    drop((permit, tenant));
                 });
             }
         }
@@ -232,11 +270,41 @@ impl Daemon {
             for packet in packets::read(&buffer[..length]) {
                 if let Some(gate) = self.gate_for(packet.source) {
                     let name = lock(&gate.tenant.grants).name_of(packet.destination);
-                    gate.note(packet.attempt(name), &packet.verdict(gate.judge()));
+                    gate.note(packet.attempt(name), &gate.judge(|judge| packet.verdict(judge)));
                 }
             }
         }
     }
+}
+
+fn roots(certificates: impl IntoIterator<Item = Vec<u8>>) -> Arc<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates.into_iter().map(Into::into));
+    Arc::new(roots)
+}
+
+/// Logs a sandbox's policy if it `is_news`, and returns once nothing that it denies is under way.
+fn enforce(gate: &Gate, terms: &Terms, is_news: bool) -> Result<()> {
+    let (tenant, revision) = (&gate.tenant, terms.port.revision);
+    if is_news && tenant.logged_revision.swap(revision, Ordering::SeqCst) != revision {
+        let summary = format!("change {revision}, to {}", terms.port.policy.summary());
+        gate.note(Attempt { protocol: log::POLICY.into(), ..Attempt::default() }, &Ok(Grant::Rule(summary)));
+    }
+    let cut =
+        gate.judge(|judge| tenant.ties.cut_denied(judge, |attempt, denial| gate.note(attempt, &Err(denial))));
+    let journal = tenant.journal.clone().filter(|_| is_news);
+    let closed = async {
+        while cut.iter().any(|tie| Weak::strong_count(tie) > 0) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    Handle::current().block_on(async {
+        tokio::time::timeout(CUT_TIME, closed).await.context("a connection that is denied has not closed")?;
+        if let Some(journal) = journal {
+            tokio::time::timeout(LAST_WRITE_TIME, blocking(move || journal.flush())).await.ok();
+        }
+        Ok(())
+    })
 }
 
 /// Where the sandbox was connecting to before the gateway redirected it.

@@ -135,7 +135,11 @@ pub fn log(bytes: &[u8]) {
             .unwrap();
     }
     let entries: Vec<Entry> = ring::read(&file, &mut 0).into_iter().chain(packet).collect();
-    let text = suggest::policy_file(&Policy::Unrestricted, &entries);
+    let text = suggest::policy_file(
+        &Policy::Unrestricted,
+        &entries,
+        &suggest::Surroundings { site: judge.site, search_list: &[] },
+    );
     if let Policy::Strict { domains, .. } = policy::file::read(&Node::parse("p", &text).unwrap()).unwrap() {
         domains.iter().for_each(|rule| assert_is_plain(&rule.to_string()));
     }

@@ -9,6 +9,7 @@ use crate::{
     control::Settings,
     log::{Attempt, Entry, Failure},
     tenant::Tenant,
+    ties::Tie,
 };
 
 /// One sandbox's view of egressd.
@@ -19,8 +20,14 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn judge(&self) -> Judge<'_> {
-        self.tenant.port.judge(&self.settings.site)
+    /// By the policy as it is now.
+    pub fn judge<T>(&self, ask: impl FnOnce(Judge<'_>) -> T) -> T {
+        ask(self.tenant.terms().port.judge(&self.settings.site))
+    }
+
+    /// By a change of policy. The end of a sandbox lets what it has sent go on.
+    pub fn has_cut(&self, tie: &Tie) -> bool {
+        tie.cut.is_cancelled() && !self.tenant.gone.is_cancelled()
     }
 
     pub fn note(&self, attempt: Attempt, verdict: &Verdict) {

@@ -39,6 +39,13 @@ impl Grants {
         found.into_iter().map(|((_, address), _)| *address).collect()
     }
 
+    pub fn names(&self, address: IpAddr, now: Instant) -> impl Iterator<Item = &String> {
+        self.0
+            .iter()
+            .filter(move |((_, known), end)| *known == address && now < **end)
+            .map(|((name, _), _)| name)
+    }
+
     /// The name that the sandbox most likely meant by `address`.
     pub fn name_of(&self, address: IpAddr) -> Option<String> {
         let names = self.0.iter().filter(|((_, known), _)| *known == address);

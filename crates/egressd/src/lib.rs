@@ -1,4 +1,4 @@
-//! egressd: controlled DNS, the gatekeeper for ports 80 and 443 under a strict policy, and the
+//! egressd: controlled DNS, the gatekeeper for what a strict policy allows by name, and the
 //! writer of the egress log.
 //!
 //! It parses bytes from untrusted code, so it is a process of its own, with no privileges. Its
@@ -15,18 +15,24 @@ pub mod fuzz;
 mod gate;
 mod grants;
 mod http;
+mod inspect;
 mod intake;
+mod keys;
 pub mod log;
 mod packets;
+mod plain;
+mod proxy;
 mod race;
 mod relay;
 mod splice;
 mod supervisor;
 mod tenant;
+mod ties;
 mod tls;
 mod tuning;
 
 pub use control::TEST_ZONE;
 pub use daemon::run;
+pub use keys::Keys;
 pub use supervisor::Supervisor;
 pub use tls::client_hello;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use etherparse::{IpNumber, LaxIpSlice};
-use host::network::rules::{ALLOWED, CROWDED};
+use host::network::rules::{ALLOWED, CROWDED, HASTY};
 use model::policy::{Denial, Grant, Judge, Protocol, Route, Verdict};
 use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_netfilter::{
@@ -70,7 +70,8 @@ impl Packet {
             (_, IpNumber::ICMP | IpNumber::IPV6_ICMP) => "icmp".into(),
             (_, IpNumber(number)) => format!("ip-{number}"),
         };
-        Attempt { protocol, name, address: Some(self.destination), port: self.service.map(|(_, port)| port) }
+        let port = self.service.map(|(_, port)| port);
+        Attempt { protocol, name, address: Some(self.destination), port, request: None }
     }
 
     /// Whether it passed is the kernel's word. The policy only supplies the rule or the reason.
@@ -79,6 +80,7 @@ impl Packet {
             (ALLOWED, Route::Decided(Ok(grant))) => Ok(grant),
             (ALLOWED, _) => Ok(Grant::ByDefault),
             (CROWDED, _) => Err(Denial::TooManyConnections),
+            (HASTY, _) => Err(Denial::TooManyNewConnections),
             (_, Route::Decided(Err(denial))) => Err(denial),
             _ => Err(Denial::NoRule),
         }

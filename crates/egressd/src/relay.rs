@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{gate::Gate, intake, splice, tuning};
+use crate::{gate::Gate, intake, splice, ties::Tie, tuning};
 
 /// How long a last answer has to get through, once the connection is lost or refused.
 const GRACE: Duration = Duration::from_secs(3);
@@ -78,9 +78,16 @@ pub async fn turn_away(client: &TcpStream, last_words: &[u8]) -> io::Result<()> 
     Ok(())
 }
 
+pub async fn falls_idle(limit: Duration, last_active: impl Fn() -> Instant) {
+    while let Some(left) = limit.checked_sub(last_active().elapsed()) {
+        sleep(left).await;
+    }
+}
+
 /// One connection's two directions, which share a clock: either keeps both alive.
 pub struct Relay<'a> {
     gate: &'a Gate,
+    tie: &'a Tie,
     client: &'a TcpStream,
     server: &'a TcpStream,
     meter: Mutex<Meter>,
@@ -102,10 +109,16 @@ pub struct Pipe<'a> {
 }
 
 impl<'a> Relay<'a> {
-    pub fn new(gate: &'a Gate, client: &'a TcpStream, server: &'a TcpStream) -> io::Result<Self> {
+    pub fn new(
+        gate: &'a Gate,
+        tie: &'a Tie,
+        client: &'a TcpStream,
+        server: &'a TcpStream,
+    ) -> io::Result<Self> {
         tuning::tune(server).and_then(|()| tuning::keep_urgent_bytes_in_line(server))?;
         Ok(Self {
             gate,
+            tie,
             client,
             server,
             meter: Mutex::new(Meter {
@@ -148,16 +161,17 @@ impl<'a> Relay<'a> {
         let result = tokio::select! {
             result = async { tokio::try_join!(outward, inward) } => result.map(drop),
             () = client_is_gone => Err(ErrorKind::ConnectionReset.into()),
-            () = self.falls_idle() => Err(ErrorKind::TimedOut.into()),
+            () = falls_idle(self.gate.settings.idle_timeout, || lock(&self.meter).last_active) => Err(ErrorKind::TimedOut.into()),
         };
         result.inspect_err(|_| [self.client, self.server].into_iter().for_each(reset))
     }
+}
 
-    async fn falls_idle(&self) {
-        loop {
-            let quiet = lock(&self.meter).last_active.elapsed();
-            let Some(left) = self.gate.settings.idle_timeout.checked_sub(quiet) else { return };
-            sleep(left).await;
+/// What the kernel still holds of a connection that is cut must not go out.
+impl Drop for Relay<'_> {
+    fn drop(&mut self) {
+        if self.gate.has_cut(self.tie) {
+            [self.client, self.server].into_iter().for_each(reset);
         }
     }
 }

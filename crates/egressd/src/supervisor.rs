@@ -1,6 +1,7 @@
 //! The agent's side: starts egressd, and keeps it in step with the network.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     net::{TcpListener, UdpSocket},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -12,21 +13,24 @@ use std::{
 
 use anyhow::{Context, Result};
 use base::{Fault, channel, files, lock, text};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use host::{
     cgroup::Group,
     facts,
     layout::Layout,
     network::{Network, Wiring, any_address, netfilter},
-    process, shortage, tool,
+    pem, process, shortage, tool,
 };
 use model::{
     config,
     network::{self, Attachment},
     policy::DNS_PORT,
 };
+use rustls::pki_types::CertificateDer;
 
 use crate::{
-    control::{FEATURES, Request, Settings, Status, VERSION},
+    control::{FIRST_FEATURES, Introduction, LIVE_POLICIES, Request, Settings, Status, VERSION},
+    keys::Keys,
     log,
 };
 
@@ -38,6 +42,9 @@ const START_TIME: Duration = Duration::from_secs(30);
 
 /// Room for many times the burst that the gateway allows one sandbox.
 const QUERY_QUEUE_BYTES: usize = 4 << 20;
+
+/// Gets the keys of a sandbox that has some.
+pub type Recall = Box<dyn Fn(&Attachment) -> Result<Keys> + Send + Sync>;
 
 pub struct Supervisor {
     layout: Layout,
@@ -52,6 +59,9 @@ pub struct Supervisor {
     /// When [`Self::keep_alive`] last asked, and with what result.
     last_seen: Mutex<Option<(Instant, Result<(), String>)>>,
     outdated: Mutex<Option<i32>>,
+    recall: Recall,
+    /// The serials of the ports whose keys could not be had. They are asked for again.
+    lacking_keys: Mutex<BTreeSet<u32>>,
 }
 
 impl Supervisor {
@@ -60,6 +70,7 @@ impl Supervisor {
         network: Arc<Network>,
         config: config::Network,
         cgroup: Option<Group>,
+        recall: Recall,
     ) -> Self {
         Self {
             layout: layout.clone(),
@@ -70,6 +81,8 @@ impl Supervisor {
             replacing: Mutex::default(),
             last_seen: Mutex::default(),
             outdated: Mutex::default(),
+            recall,
+            lacking_keys: Mutex::default(),
         }
     }
 
@@ -108,7 +121,8 @@ impl Supervisor {
         };
         let fresh = !answer.as_ref().is_some_and(|status| {
             (status.gateway, status.uid) == (Some(gateway), self.config.egressd_uid)
-                && FEATURES.iter().all(|name| status.features.has(name))
+                && FIRST_FEATURES.iter().all(|name| status.features.has(name))
+                && (status.features.has(LIVE_POLICIES) || self.may_keep_an_older_one())
         });
         let _replacing = fresh.then(|| lock(&self.replacing));
         if fresh {
@@ -129,12 +143,21 @@ impl Supervisor {
         let settings = self.settings(&wiring);
         let previous = told.take();
         if previous.as_ref() != Some(&settings) {
-            self.call(&Request::Configure(settings.clone()), &[])?;
+            self.call(&Request::Configure(settings.clone().into()), &[])?;
         }
+        let (mut ports, lacking) = (self.network.ports(), std::mem::take(&mut *lock(&self.lacking_keys)));
         if previous.is_none() {
-            let ports = self.network.ports();
             self.call(&Request::Keep { serials: ports.iter().map(|port| port.serial).collect() }, &[])?;
-            ports.iter().try_for_each(|port| self.introduce(port))?;
+        } else {
+            ports.retain(|port| lacking.contains(&port.serial));
+        }
+        if ports.iter().any(|port| port.sandbox.is_some() && port.policy.decrypts()) {
+            self.trust().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
+        for port in &ports {
+            let keys = (port.sandbox.is_some() && port.policy.decrypts()).then(|| (self.recall)(port).ok());
+            lock(&self.lacking_keys).extend(matches!(keys, Some(None)).then_some(port.serial));
+            self.introduce(port, keys.flatten(), false)?;
         }
         if fresh {
             let sockets = wiring.gateway.enter(listeners).context("cannot listen in the gateway")?;
@@ -142,6 +165,37 @@ impl Supervisor {
         }
         *told = Some(settings);
         Ok(())
+    }
+
+    /// To replace it would cut the connections that go through it.
+    fn may_keep_an_older_one(&self) -> bool {
+        let relies_on_it = |port: &Attachment| port.sandbox.is_some() && port.policy.names().next().is_some();
+        self.config.upstream_proxy.is_none() && self.network.ports().iter().any(relies_on_it)
+    }
+
+    /// Fails if egressd is too old for a change of policy, or for a rule that the wire cannot express.
+    pub fn check_current(&self) -> Result<()> {
+        // One that does not answer is about to be replaced.
+        let is_older = self.call(&Request::Ping, &[]).is_ok_and(|status| !status.features.has(LIVE_POLICIES));
+        let kill = self
+            .outdated()
+            .map(|pid| format!("; to replace it now, which cuts their connections: sudo kill -9 {pid}"));
+        let mend = format!(
+            "it is replaced when the sandboxes with domain rules have ended{}",
+            kill.unwrap_or_default()
+        );
+        anyhow::ensure!(!is_older, Fault::new("egressd is from before the last upgrade", mend));
+        Ok(())
+    }
+
+    /// Read afresh, so that a change to them needs no restart.
+    pub fn authorities(&self) -> Result<Vec<CertificateDer<'static>>> {
+        pem::system_authorities(self.config.extra_ca_file.as_deref()).context("network.extra_ca_file")
+    }
+
+    fn trust(&self) -> Result<()> {
+        let authorities = self.authorities()?.iter().map(|one| BASE64_STANDARD.encode(one)).collect();
+        self.call(&Request::Trust { authorities }, &[]).map(drop)
     }
 
     /// [`Self::ensure`] for the checks of all sandboxes, which share one answer a second.
@@ -186,6 +240,10 @@ impl Supervisor {
             max_buffered: config.max_buffered,
             max_connections: config.max_connections,
             max_queries_per_second: config.max_dns_queries_per_second,
+            max_decrypted_connections: config.max_decrypted_connections,
+            search_list: self.network.search_list(),
+            proxy: config.upstream_proxy.clone(),
+            proxy_by_name: config.upstream_proxy_by_name,
         }
     }
 
@@ -217,19 +275,24 @@ impl Supervisor {
     }
 
     /// egressd can open no file of its own, so it is given the log's. Traffic does not depend on them.
-    fn introduce(&self, port: &Attachment) -> Result<()> {
+    fn introduce(&self, port: &Attachment, keys: Option<Keys>, is_change: bool) -> Result<()> {
         let opened = port.sandbox.iter().map(|id| log::open(&self.layout.egress_log(id)));
         let files: Vec<File> = opened
             .filter_map(|files| files.inspect_err(|error| tracing::warn!("{error:#}")).ok())
             .flatten()
             .collect();
-        self.call(&Request::Add(port.clone()), &files.iter().map(AsFd::as_fd).collect::<Vec<_>>()).map(drop)
+        let request = Request::Add(Introduction { port: port.clone(), keys, is_change }.into());
+        self.call(&request, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>()).map(drop)
     }
 
-    pub fn add(&self, port: &Attachment) -> Result<()> {
+    /// For a port that egressd knows, it returns once all that the policy denies has been cut.
+    pub fn add(&self, port: &Attachment, keys: Option<&Keys>) -> Result<()> {
         let add = || {
             let _in_step = lock(&self.told);
-            self.introduce(port)
+            if keys.is_some() && port.sandbox.is_some() {
+                self.trust()?;
+            }
+            self.introduce(port, keys.cloned(), port.revision > 0)
         };
         add().or_else(|_| self.ensure().and_then(|()| add()))
     }

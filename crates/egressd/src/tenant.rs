@@ -1,12 +1,13 @@
 //! What egressd keeps for one sandbox. Each part has a bound, and no part is shared with another.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicU32},
     time::{Duration, Instant},
 };
 
 use base::lock;
 use model::network::Attachment;
+use rustls::RootCertStore;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
@@ -14,7 +15,9 @@ use crate::{
     control::Settings,
     dns::{Recent, Resolver},
     grants::Grants,
+    keys::Keys,
     log::Journal,
+    ties::{Tie, Ties},
 };
 
 /// Each holds a socket while it waits for an upstream resolver.
@@ -22,8 +25,23 @@ const MAX_QUERIES_IN_FLIGHT: usize = 256;
 /// The kernel grows a fast download's buffer to megabytes, and may do so for this many at once.
 const MAX_WIDE_CONNECTIONS: usize = 64;
 
-pub struct Tenant {
+/// On decrypted connections. Each holds a head, and a few buffers.
+const MAX_REQUESTS: usize = 256;
+
+/// What a change of policy replaces.
+pub struct Terms {
     pub port: Attachment,
+    /// With the authorities that its servers are verified against.
+    pub keys: Option<(Keys, Arc<RootCertStore>)>,
+}
+
+pub struct Tenant {
+    terms: Mutex<Arc<Terms>>,
+    /// The revision of its policy that its log has been told of.
+    pub logged_revision: AtomicU32,
+    pub ties: Ties,
+    pub decrypted_connections: Arc<Semaphore>,
+    pub requests: Arc<Semaphore>,
     pub connections: Arc<Semaphore>,
     pub wide_connections: Arc<Semaphore>,
     /// In bytes, for heads and hellos that are not yet complete or not yet sent on.
@@ -41,10 +59,14 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub fn new(port: Attachment, journal: Option<Journal>, settings: &Settings) -> Self {
+    pub fn new(terms: Arc<Terms>, journal: Option<Journal>, settings: &Settings) -> Self {
         let allowance = |size: usize| Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS)));
         Self {
-            port,
+            terms: Mutex::new(terms),
+            logged_revision: AtomicU32::new(0),
+            ties: Ties::default(),
+            decrypted_connections: allowance(settings.max_decrypted_connections),
+            requests: allowance(MAX_REQUESTS),
             connections: allowance(settings.max_connections),
             wide_connections: allowance(MAX_WIDE_CONNECTIONS),
             buffers: allowance(settings.max_buffered.try_into().unwrap_or(usize::MAX)),
@@ -61,6 +83,19 @@ impl Tenant {
                 since: Instant::now(),
             }),
         }
+    }
+
+    pub fn terms(&self) -> Arc<Terms> {
+        lock(&self.terms).clone()
+    }
+
+    pub fn set_terms(&self, terms: Arc<Terms>) {
+        *lock(&self.terms) = terms;
+        *lock(&self.recent) = Recent::default();
+    }
+
+    pub fn tie(&self, protocol: &'static str) -> Arc<Tie> {
+        self.ties.begin(protocol, self.gone.child_token())
     }
 
     pub fn admit_query(&self) -> Option<OwnedSemaphorePermit> {

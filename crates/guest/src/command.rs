@@ -18,6 +18,7 @@ use super::{
     streams::{self, Outputs},
     sys,
     thread_reserve::ThreadReserve,
+    trust,
 };
 
 /// For its input, its signals and its end.
@@ -33,7 +34,7 @@ static IS_OVER: AtomicBool = AtomicBool::new(false);
 fn start(mut workload: Workload, defaults: &Defaults) -> Result<Child> {
     let inherited = std::env::vars_os()
         .filter_map(|(name, value)| Some(format!("{}={}", name.to_str()?, value.to_str()?)));
-    workload.env = inherited.chain(workload.env).collect();
+    workload.env = inherited.chain(trust::variables()).chain(workload.env).collect();
     workload.cwd = defaults.cwd.join(&workload.cwd).display().to_string();
     let account = launch::account(if workload.user.is_empty() { &defaults.user } else { &workload.user })?;
     launch::launch(&workload, account)

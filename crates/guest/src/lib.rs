@@ -18,6 +18,7 @@ pub mod kept;
 mod launch;
 mod paths;
 mod pid_one;
+mod ports;
 pub mod protocol;
 mod refusal;
 mod session;
@@ -25,6 +26,7 @@ pub mod sparse;
 mod streams;
 mod sys;
 mod thread_reserve;
+mod trust;
 mod user;
 mod workload;
 

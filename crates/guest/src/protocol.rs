@@ -19,6 +19,8 @@ const MAX_FRAME_BYTES: usize = 4 << 20;
 /// The most data in one message. gVisor cuts a longer write short.
 pub const CHUNK_BYTES: usize = 64 << 10;
 
+pub const ALL_STREAMS: u64 = 0;
+
 pub mod feature {
     /// Commands and file calls.
     pub const SESSIONS: &str = "sessions";
@@ -26,7 +28,10 @@ pub mod feature {
     /// `Export` and `Import`.
     pub const EXACT_COPIES: &str = "exact-copies";
     pub const DETACH: &str = "detach";
-    pub const ALL: [&str; 4] = [SESSIONS, CANNOT_RUN, EXACT_COPIES, DETACH];
+    pub const TRUST: &str = "trust";
+    /// `Dial` and `Listen`.
+    pub const PORTS: &str = "ports";
+    pub const ALL: [&str; 6] = [SESSIONS, CANNOT_RUN, EXACT_COPIES, DETACH, TRUST, PORTS];
 }
 
 wire! {
@@ -144,6 +149,16 @@ wire! {
         18 => Owner { uid: u32, gid: u32 },
         /// As `Execute`, but the command is left to run, and its output is dropped. Needs [`feature::DETACH`].
         19 => Detach { workload: Workload },
+        /// In a session, or before `Start`. Both are PEM: the sandbox's own authority, and others for an image that has none.
+        20 => Trust { authority: String, others: String },
+        /// Connects to a port of the sandbox's loopback. After `Started`, each side sends data and `Done`.
+        21 => Dial { port: u16 },
+        /// Listens on the sandbox's loopback. After `Started`, the three below follow.
+        22 => Listen { port: u16 },
+        23 => Accepted { stream: u64 },
+        24 => StreamData { stream: u64, bytes: Bytes },
+        /// Of both directions. [`ALL_STREAMS`] ends every one.
+        25 => StreamEnd { stream: u64 },
     }
 }
 
@@ -199,7 +214,7 @@ mod tests {
         }
 
         #[test]
-        fn any_bytes_are_a_message_or_an_error(kind in 0..21_u8, rest: Vec<u8>) {
+        fn any_bytes_are_a_message_or_an_error(kind in 0..27_u8, rest: Vec<u8>) {
             if let Ok(message) = Message::parse(&[&[kind][..], &rest].concat()) {
                 assert_eq!(message.frame().unwrap().len(), 5 + rest.len());
             }

@@ -1,4 +1,4 @@
-//! One command or file call. Each has a process of its own, under the sandbox's limits, so that
+//! One command, file call or connection. Each has a process of its own, under the sandbox's limits, so that
 //! whatever becomes of it cannot end the sandbox.
 
 use std::{
@@ -12,11 +12,13 @@ use std::{
 use super::{
     call, command,
     defaults::Defaults,
+    ports,
     protocol::{Call, Message, Workload, malformed},
     refusal::{EINVAL, Explain, Refusal, Result, refuse},
     streams::duplicate,
     sys,
     thread_reserve::ThreadReserve,
+    trust,
 };
 
 pub const ARGUMENT: &str = "session";
@@ -66,6 +68,12 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message
         Ok(Message::Detach { workload }) => {
             drop(reserve);
             blaming_the_program(command::detach(workload, defaults, main))
+        }
+        Ok(Message::Dial { port }) => ports::dial(port, reserve, main, side).map(|()| Message::Done),
+        Ok(Message::Listen { port }) => ports::listen(port, reserve, main, side).map(|()| Message::Done),
+        Ok(Message::Trust { authority, others }) => {
+            let installed = trust::install(&authority, &others, |name| std::env::var(name).ok());
+            installed.while_trying("write the bundle of authorities").map(|()| Message::Done)
         }
         Ok(Message::Call { path, call }) => {
             let grace = if matches!(call, Call::Upload { .. } | Call::Import { .. }) {

@@ -19,7 +19,7 @@ use super::{
     paths::SECRETS,
     protocol::{self, Message, Workload},
     refusal::{EINVAL, Explain, Result},
-    session, streams, sys,
+    session, streams, sys, trust,
     user::Account,
 };
 
@@ -35,9 +35,20 @@ pub static WAS_SIGNALLED: AtomicBool = AtomicBool::new(false);
 pub fn greet(channel: &mut File) -> io::Result<Workload> {
     let features = protocol::feature::ALL.map(String::from).into();
     Message::Hello { version: protocol::VERSION, features }.write(channel)?;
-    let Message::Start { mut workload } = Message::read(channel)? else {
+    let (trusted, start) = match Message::read(channel)? {
+        Message::Trust { authority, others } => (Some((authority, others)), Message::read(channel)?),
+        start => (None, start),
+    };
+    let Message::Start { mut workload } = start else {
         return Err(io::Error::other("the first message was not Start"));
     };
+    if let Some((authority, others)) = trusted {
+        let variable = |name: &str| {
+            workload.env.iter().find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+        };
+        trust::install(&authority, &others, variable)?;
+        workload.env.extend(trust::variables());
+    }
     // It goes first, so that the image and the request can overrule it.
     workload.env.splice(..0, std::env::var("HOSTNAME").map(|name| format!("HOSTNAME={name}")));
     Ok(workload)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustls::{
-    RootCertStore,
+    ClientConfig, RootCertStore,
     crypto::CryptoProvider,
     server::{VerifierBuilderError, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
@@ -11,6 +11,13 @@ use rustls::{
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it builds with a C compiler alone")]
 pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+/// Accepts a server's certificate from one of `roots`, and has none of its own.
+pub fn client(roots: Arc<RootCertStore>) -> Result<ClientConfig, rustls::Error> {
+    let builder =
+        ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// Accepts a client's certificate from one of `roots`, and nothing less.

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use model::policy::host_name;
 use procfs::{Current, Meminfo};
 
 pub fn boot_id() -> Result<String> {
@@ -36,9 +37,25 @@ pub fn cpu_milli() -> u64 {
     online.and_then(|cpus| u64::try_from(cpus).ok()).unwrap_or(1) * 1000
 }
 
+fn resolv_conf() -> String {
+    String::from_utf8_lossy(&std::fs::read("/etc/resolv.conf").unwrap_or_default()).into_owned()
+}
+
+/// The domains that /etc/resolv.conf has short names tried in. Its last line of either kind counts.
+pub fn search_list() -> Vec<String> {
+    /// Older C libraries take no more.
+    const MAX_DOMAINS: usize = 6;
+    let text = resolv_conf();
+    let lines =
+        text.lines().rev().filter_map(|line| line.split(['#', ';']).next()?.trim().split_once([' ', '\t']));
+    let list =
+        lines.into_iter().find(|(keyword, _)| ["search", "domain"].contains(keyword)).unwrap_or_default().1;
+    list.split_whitespace().filter_map(|domain| host_name(domain.as_bytes())).take(MAX_DOMAINS).collect()
+}
+
 /// The name servers in /etc/resolv.conf, as the C library reads it.
 pub fn resolvers() -> Vec<SocketAddr> {
-    let text = String::from_utf8_lossy(&std::fs::read("/etc/resolv.conf").unwrap_or_default()).into_owned();
+    let text = resolv_conf();
     let server = |line: &str| {
         let word = line.trim().strip_prefix("nameserver")?.split_whitespace().next()?;
         let (address, link) = word.split_once('%').unwrap_or((word, "0"));

@@ -181,6 +181,10 @@ impl Layout {
         self.root.join("images")
     }
 
+    pub fn secrets(&self) -> PathBuf {
+        self.root.join("secrets")
+    }
+
     pub fn snapshots(&self) -> PathBuf {
         self.root.join("snapshots")
     }

@@ -24,6 +24,18 @@ pub fn key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     found.with_context(|| format!("{} holds no PEM private key", path.display()))
 }
 
+/// Those that this machine's own programs trust, and any in `extra`.
+pub fn system_authorities(extra: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
+    let extra = extra.map(certificates).transpose()?.unwrap_or_default();
+    Ok([rustls_native_certs::load_native_certs().certs, extra].concat())
+}
+
+pub fn encode(certificates: &[CertificateDer<'_>]) -> String {
+    let each = |der: &CertificateDer<'_>| pem::Pem::new("CERTIFICATE", der.to_vec());
+    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_many_config(&certificates.iter().map(each).collect::<Vec<_>>(), style)
+}
+
 pub fn authorities(path: &Path) -> Result<Arc<RootCertStore>> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(path)? {

@@ -10,4 +10,5 @@ pub mod network;
 pub mod policy;
 pub mod profile;
 pub mod sandbox;
+pub mod secret;
 pub mod snapshot;

@@ -10,7 +10,7 @@ use crate::{
     policy::{Judge, Policy, Site, address},
 };
 
-/// Where egressd listens in the gateway, besides port 53.
+/// Where egressd listens in the gateway, besides port 53. The second takes every port but 53 and 80.
 pub const HTTP_PORT: u16 = 15_080;
 pub const TLS_PORT: u16 = 15_443;
 
@@ -30,6 +30,11 @@ pub fn capacity(settings: &config::Network) -> u32 {
     settings.sandbox_cidr.hostmask().to_bits() - 2
 }
 
+/// The sandboxes' router and name server.
+pub fn gateway(settings: &config::Network) -> Ipv4Addr {
+    nth(settings.sandbox_cidr, 1)
+}
+
 /// The ranges of the sandboxes and of the internal links.
 pub fn internal_ranges(settings: &config::Network) -> Vec<IpNet> {
     vec![settings.sandbox_cidr.into(), settings.internal_cidr.into(), TWINS.into()]
@@ -41,6 +46,9 @@ pub fn site(settings: &config::Network, addresses: &[IpAddr], target: Option<Ipv
         own: [internal_ranges(settings), node_ranges(addresses)].concat(),
         test_target: target.into_iter().flat_map(with_twin).collect(),
         allow_private_addresses: settings.allow_private_addresses,
+        gateway: with_twin(gateway(settings)).into(),
+        node_addresses: addresses.into(),
+        node_ports: settings.node_ports.clone(),
     }
 }
 
@@ -60,6 +68,9 @@ pub struct Attachment {
     /// Whose egress log it writes to. The agent's own tests have none.
     pub sandbox: Option<String>,
     pub policy: Policy,
+    /// How often its policy has been changed since its workload started.
+    #[serde(default)]
+    pub revision: u32,
     /// Whether the test target counts as an outside host for it, and not as part of the node.
     pub sees_target: bool,
 }

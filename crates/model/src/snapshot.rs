@@ -16,25 +16,6 @@ pub const MAX_LAYERS: usize = 8;
 /// The command that the SDK gives a `Sandbox` whose user has chosen none.
 const SDK_IDLING: [&str; 3] = ["sh", "-lc", "sleep 2147483647"];
 
-/// What a node can keep of a sandbox. Each is an extension capability with a self-test.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Feature {
-    Files,
-    Memory,
-}
-
-impl Feature {
-    pub const ALL: [Self; 2] = [Self::Files, Self::Memory];
-
-    /// Of its capability, after the domain.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Files => "rootfs-snapshot",
-            Self::Memory => "checkpoint",
-        }
-    }
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub id: String,
@@ -191,6 +172,7 @@ impl Checkpoint {
                 idle_timeout: wanted.lifetime.idle_timeout.or(source.lifetime.idle_timeout),
             },
             name: wanted.name,
+            published: wanted.published,
             keep_files: wanted.keep_files,
             remove: wanted.remove,
             outputs: wanted.outputs,

@@ -22,7 +22,14 @@ pub struct AllocationRequest {
 impl AllocationRequest {
     pub(crate) fn allocation(&self) -> Allocation {
         let (id, fingerprint) = (self.id.clone(), self.fingerprint.clone());
-        Allocation { id, fingerprint, deleted: false, output_expires_ms: None, outbox: Outbox::default() }
+        Allocation {
+            first_policy: None,
+            id,
+            fingerprint,
+            deleted: false,
+            output_expires_ms: None,
+            outbox: Outbox::default(),
+        }
     }
 }
 

@@ -11,11 +11,10 @@ use anyhow::{Context, Result, ensure};
 use base::{Fault, Lane, blocking, files, last_error::LastError};
 use host::{facts, hardware, layout::Layout, process};
 use model::{
-    capability::{Key, Platform, Snapshot, admission::Room},
+    capability::{Feature, Key, Platform, Snapshot, admission::Room},
     config::Config,
     image::Format,
     profile::{Fit, Fleet},
-    snapshot::Feature,
 };
 use runtime::{Machine, check::Finding};
 
@@ -27,8 +26,10 @@ use crate::{
     driver::Drivers,
     image_cache::ImageCache,
     pool::{self, Pool},
+    ports,
     probe::{Probes, SharedLedger},
     real_host::RealHost,
+    secrets::Secrets,
     store::Store,
 };
 
@@ -47,6 +48,7 @@ pub struct Node {
     pub admission: Admission,
     pub sandboxes: Arc<Registry>,
     pub images: Arc<ImageCache>,
+    pub secrets: Secrets,
     pub ledger: Arc<SharedLedger>,
     pub started: Instant,
     pub monitoring: LastError,
@@ -96,13 +98,13 @@ impl Node {
         let (store, records) = (archive.store.clone(), archive.recover());
         layout.clear_scratch().unwrap_or_else(|error| tracing::warn!("{error:#}"));
 
-        let ports = records
+        let attachments = records
             .iter()
             .filter(|record| !record.released)
             .filter_map(|record| record.port.clone())
             .collect();
         let is_draining = layout.drain_marker().exists();
-        let machine = Arc::new(Machine::new(config.clone(), layout.clone(), store.clone(), ports));
+        let machine = Arc::new(Machine::new(config.clone(), layout.clone(), store.clone(), attachments));
         let ledger = Arc::new(SharedLedger::new(&machine)?);
         // Before egressd starts, so that it has a group to start in. The probe reports a failure.
         machine.prepare_cgroups().ok();
@@ -113,8 +115,10 @@ impl Node {
             registry: sandboxes.clone(),
         });
         let host = Arc::new(RealHost::new(machine.clone(), archive.clone(), ledger.clone(), images.clone()));
+        let secrets = Secrets::new(layout.secrets(), config.secrets_key_file.clone());
         let drivers = Drivers::new(host, sandboxes.clone(), layout, concurrent_boots());
         drivers.adopt(records);
+        sandboxes.all().iter().for_each(|sandbox| ports::publish(sandbox, Vec::new()));
         let admission = Admission::start(config.clone(), drivers.clone(), is_draining);
         let probes = Probes::start(ledger.clone(), machine.clone(), archive.clone(), admission.clone());
         Ok(Arc::new(Self {
@@ -124,6 +128,7 @@ impl Node {
             admission,
             sandboxes,
             images,
+            secrets,
             ledger,
             started,
             monitoring: LastError::new("serve metrics"),
@@ -195,6 +200,7 @@ impl Node {
         } else if has_layers || request.wants_snapshot {
             self.require(Feature::Files, "a snapshot").await?;
         }
+        self.check_rules(&request.policy).await?;
         let machine = self.machine.clone();
         let hold = move || {
             images

@@ -12,9 +12,8 @@ use futures_util::{
     future::{BoxFuture, OptionFuture, join_all},
     stream::{self, BoxStream, FuturesUnordered},
 };
-use guest::protocol::Workload;
 use host::layout::Layout;
-use model::sandbox::Record;
+use model::sandbox::{Payload, Record};
 use runtime::shim::Shim;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
@@ -96,7 +95,7 @@ impl Drivers {
     ) -> Arc<Sandbox> {
         let (state, effects) = lifecycle::begin(record, self.now());
         let mut driver = Driver::new(self, &state, basis);
-        (driver.workload, driver.answer) = (handoff.workload, Some(handoff.answer));
+        (driver.payload, driver.answer) = (handoff.payload, Some(handoff.answer));
         let sandbox = driver.sandbox.clone();
         *lock(&sandbox.request) = request;
         sandbox.unrecorded.send_replace(Some(sandbox.record()));
@@ -115,7 +114,7 @@ struct Driver {
     sandbox: Arc<Sandbox>,
     commands: mpsc::Receiver<Command>,
     /// It is never stored, and is given up at the start.
-    workload: Option<Workload>,
+    payload: Option<Payload>,
     answer: Option<oneshot::Sender<Answer>>,
     writer: Writer,
     under_way: FuturesUnordered<BoxFuture<'static, Option<Event>>>,
@@ -143,7 +142,7 @@ impl Driver {
             shared: shared.clone(),
             sandbox,
             commands,
-            workload: None,
+            payload: None,
             answer: None,
             awaited_turn: None,
             turn: None,
@@ -165,8 +164,8 @@ impl Driver {
                     confirm = Some(done);
                     event
                 }
-                Command::Claim(record, Handoff { workload, answer }) => {
-                    (self.workload, self.answer) = (workload, Some(answer));
+                Command::Claim(record, Handoff { payload, answer }) => {
+                    (self.payload, self.answer) = (payload, Some(answer));
                     Some(Event::Claim(record))
                 }
             };
@@ -245,10 +244,10 @@ impl Driver {
                 self.start(async move { Event::Verified(host.verify(record, processes, was_pooled).await) });
             }
             Effect::Start => {
-                let workload = self.workload.take().ok_or_else(|| Fault::new("it has no workload", ""));
+                let payload = self.payload.take().ok_or_else(|| Fault::new("it has no workload", ""));
                 // The time that it waited and booted for is not idle time.
                 let visit = self.sandbox.visits.begin();
-                let started = async move { host.start(record, workload?).await };
+                let started = async move { host.start(record, payload?).await };
                 self.start(started.map(|outcome| (Event::Started(outcome), visit).0));
             }
             Effect::Contact => self.watch = contact(host, self.sandbox.clone(), record),
@@ -262,7 +261,7 @@ impl Driver {
             }
             Effect::Kill => self.start(async move { host.kill(record).map(|()| None).await }),
             Effect::End { failure } => {
-                self.workload = None;
+                self.payload = None;
                 self.start(async move { Event::Ended(host.end(record, failure).await) });
             }
             Effect::Release { verdict } => {
@@ -270,7 +269,7 @@ impl Driver {
                 self.start(async move { Event::Released(host.release(record).await) });
             }
             Effect::Discard => {
-                self.workload = None;
+                self.payload = None;
                 self.start(async move { Event::Released(host.discard(record).map(Ok).await) });
             }
             Effect::Tell(news) => self.shared.registry.counters.note(&record, &news),

@@ -4,10 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use base::Fault;
 use futures_util::stream::BoxStream;
-use guest::protocol::Workload;
 use model::{
     capability::{Snapshot, admission::Refusal},
-    sandbox::{Ending, Processes, Record},
+    sandbox::{Ending, Payload, Processes, Record},
 };
 use runtime::{Budget, shim::Features};
 
@@ -66,7 +65,7 @@ pub trait Host: Send + Sync + 'static {
     -> Result<(), Fault>;
     async fn verify(&self, record: Arc<Record>, processes: Processes, was_pooled: bool) -> Result<(), Fault>;
     /// Its timeout holds from before the workload runs.
-    async fn start(&self, record: Arc<Record>, workload: Workload) -> Result<(), Fault>;
+    async fn start(&self, record: Arc<Record>, payload: Payload) -> Result<(), Fault>;
 
     async fn contact(&self, record: Arc<Record>) -> (Contact, Option<Watch>);
     async fn audit(&self, record: Arc<Record>, shim_pid: Option<i32>) -> Audit;

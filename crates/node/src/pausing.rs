@@ -51,7 +51,7 @@ impl Sandbox {
     /// The helper holds no session's sockets while the guard lives, and new sessions wait.
     pub(crate) async fn quiet(&self) -> Result<OwnedRwLockWriteGuard<()>> {
         let guard = timeout(QUIET_TIME, self.gate.clone().write_owned()).await.ok().context(
-            "a command, a file call or an attached input is under way in it, and gVisor cannot save a connection to a client; \
+            "a command, a file call, a forwarded connection, a tunnel or an attached input is under way in it, and gVisor cannot save a connection to a client; \
              wait for its end, and start what is to stay with `exec -d`",
         )?;
         self.standby.close().await;

@@ -9,11 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use base::{Fault, Lane, blocking, channel::adopt_socket, lock, random};
 use futures_util::StreamExt;
-use guest::protocol::Workload;
 use host::{cgroup, clock, facts, process, shortage};
 use model::{
     capability::{Platform, admission::Refusal, audit_schedule::Doubt},
-    sandbox::{Ending, Kind, Processes, Record, lease::Lease},
+    sandbox::{Ending, Kind, Payload, Processes, Record, lease::Lease},
 };
 use runtime::{Machine, shim::Presence};
 use tokio_util::io::ReaderStream;
@@ -177,13 +176,9 @@ impl Host for RealHost {
         verified.context("its limits could not be verified").map_err(fault)
     }
 
-    async fn start(&self, record: Arc<Record>, workload: Workload) -> Result<(), Fault> {
-        let shim = self.machine.shim(&record.id);
-        let start = move || {
-            record.deadline().map(|deadline| shim.set_timeout(Some(deadline))).transpose()?;
-            if record.restored_from().is_some() { shim.restore() } else { shim.start(workload) }
-        };
-        blocking(start).await.map_err(fault)
+    async fn start(&self, record: Arc<Record>, payload: Payload) -> Result<(), Fault> {
+        let machine = self.machine.clone();
+        blocking(move || machine.start(&record, payload)).await.map_err(fault)
     }
 
     async fn contact(&self, record: Arc<Record>) -> (Contact, Option<Watch>) {

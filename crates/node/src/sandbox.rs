@@ -7,9 +7,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base::{Fault, Lane, lock};
-use guest::protocol::Workload;
 use host::clock;
-use model::sandbox::{EndReason, Phase, Record, outbox::Notice};
+use model::sandbox::{EndReason, Payload, Phase, Record, outbox::Notice};
 use runtime::{
     output,
     output_pin::Pin,
@@ -43,7 +42,7 @@ const LAUNCH_TIME: Duration = Duration::from_secs(3);
 /// What a driver is given with the request that its sandbox is admitted for.
 pub(crate) struct Handoff {
     /// Absent for the warm pool.
-    pub workload: Option<Workload>,
+    pub payload: Option<Payload>,
     pub answer: oneshot::Sender<Answer>,
 }
 
@@ -76,6 +75,8 @@ pub struct Sandbox {
     pub(crate) renewing: Arc<tokio::sync::Mutex<()>>,
     /// Held while its time limits are changed.
     pub(crate) extending: tokio::sync::Mutex<()>,
+    /// Held until a change of its policy is in force.
+    pub(crate) changing_policy: Arc<tokio::sync::Mutex<()>>,
     /// Held through a snapshot, and while it is paused or unpaused.
     pub(crate) holding_still: Arc<tokio::sync::Mutex<()>>,
     /// By a user.
@@ -112,6 +113,7 @@ impl Sandbox {
             shim_calls: Lane::new(MAX_SHIM_CALLS),
             renewing: Arc::default(),
             extending: Default::default(),
+            changing_policy: Arc::default(),
             holding_still: Arc::default(),
             paused: AtomicBool::new(false),
             gate: Arc::default(),

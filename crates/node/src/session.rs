@@ -48,7 +48,9 @@ pub enum SessionError {
     NotRunning(String),
     #[error("the sandbox is paused; `holdfast unpause` lets it go on")]
     Paused,
-    #[error("the sandbox has {MAX_SESSIONS} commands and file calls under way, which is the limit")]
+    #[error(
+        "the sandbox has {MAX_SESSIONS} commands, file calls and forwarded connections under way, which is the limit"
+    )]
     Busy,
     #[error("{cause}")]
     Refused { errno: i32, cause: String },

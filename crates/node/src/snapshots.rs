@@ -7,9 +7,9 @@ use base::{Fault, Lane};
 use guest::protocol::feature;
 use image::snapshots::{Needs, Stored};
 use model::{
-    capability::{Key, admission::Refusal},
+    capability::{Feature, Key, admission::Refusal},
     sandbox::{EndReason, Environment, Phase},
-    snapshot::{self, Feature},
+    snapshot,
 };
 use runtime::Wish;
 use tokio::{runtime::Handle, time::timeout};

@@ -11,9 +11,10 @@ use base::blocking;
 use futures_util::future::join_all;
 use image::Hold;
 use model::{
+    capability::Feature,
     image::{Format, Image, Reference},
     sandbox::{Environment, Kind},
-    snapshot::{self, Feature},
+    snapshot,
 };
 
 use crate::{
@@ -97,6 +98,7 @@ impl Keeper<'_> {
             image,
             created_ms: 0,
             dialect,
+            login: None,
             template,
         });
         while self.node.sandboxes.pooled_in(&self.pool.id).len() < self.pool.size {

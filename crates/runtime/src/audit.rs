@@ -4,7 +4,6 @@ use anyhow::{Context, Result, ensure};
 use host::{network::FOREIGN_CHANGE, process, shortage};
 use model::{
     capability::{Platform, audit_schedule::Doubt},
-    policy::Policy,
     sandbox::{Processes, Record},
 };
 
@@ -63,18 +62,13 @@ impl Machine {
             .spec
             .relies_on_cgroup()
             .then(|| verify_group(record, &shim_pid.map(process::descendants).unwrap_or_default()));
-        let capability = match record.spec.request.policy {
-            Policy::Strict { .. } => Some(Platform::StrictEgress),
-            Policy::DnsDeny { .. } => Some(Platform::DnsPolicy),
-            Policy::Unrestricted | Policy::DenyAll => None,
-        };
         let mut doubts: Vec<Doubt> = storage
             .err()
             .into_iter()
             .chain(group.and_then(Result::err).map(doubt(Platform::MemoryLimit)))
             .collect();
         if let Some((capability, port)) =
-            capability.zip(record.port.as_ref()).filter(|_| !doubts.iter().any(is_proven))
+            record.egress_capability().zip(record.port.as_ref()).filter(|_| !doubts.iter().any(is_proven))
         {
             announce(capability);
             let unproven = |error: anyhow::Error| unproven(capability, &error);

@@ -5,6 +5,7 @@ mod bundle;
 mod capacity;
 mod capture;
 pub mod check;
+pub mod egress;
 pub mod host_dirs;
 mod kept;
 mod machine;

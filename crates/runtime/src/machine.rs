@@ -23,6 +23,7 @@ use model::{
     cgroup::Limits,
     config::Config,
     network::Attachment,
+    policy::Policy,
     sandbox::{
         BootFault, Ending, Exit, Kind, Processes, Record,
         lease::Lease,
@@ -63,6 +64,11 @@ impl Machine {
     pub fn new(config: Arc<Config>, layout: Layout, names: Arc<dyn Names>, ports: Vec<Attachment>) -> Self {
         let cgroups = Tree::locate(config.cgroup.as_deref(), &layout.instance);
         let network = Arc::new(Network::new(&layout, config.network.clone(), ports));
+        let sandboxes = layout.clone();
+        let recall = move |port: &Attachment| {
+            let shim = Shim(sandboxes.sandbox(port.sandbox.as_deref().context("it is no sandbox's")?));
+            shim.recall(port.revision)?.context("its shim has no keys")
+        };
         Self {
             runtime: Runtime::new(config.runsc.clone(), config.runsc_platform.clone()),
             images: Images::new(layout.clone(), config.clone(), names),
@@ -71,6 +77,7 @@ impl Machine {
                 network.clone(),
                 config.network.clone(),
                 cgroups.as_ref().map(Tree::system),
+                Box::new(recall),
             ),
             helper_layer: Mutex::default(),
             network,
@@ -116,7 +123,7 @@ impl Machine {
     }
 
     fn open(&self, port: &Attachment) -> Result<()> {
-        self.egressd.add(port)?;
+        self.egressd.add(port, None)?;
         self.network.open(port)
     }
 
@@ -166,9 +173,17 @@ impl Machine {
             }
             None => ("--network=none", vec![Ipv4Addr::LOCALHOST.into()]),
         };
+        let mut resolv_conf: String =
+            name_servers.iter().map(|server: &IpAddr| format!("nameserver {server}\n")).collect();
+        let search_list = if record.spec.request.policy == Policy::DenyAll {
+            Vec::new()
+        } else {
+            self.network.search_list()
+        };
+        resolv_conf.extend((!search_list.is_empty()).then(|| format!("search {}\n", search_list.join(" "))));
         let sources: Vec<_> = mounts::views(dir, record.mounts.len()).collect();
         process::side_by_side(
-            || self.mount(record, &root, &sources, &name_servers),
+            || self.mount(record, &root, &sources, &resolv_conf),
             || record.port.as_ref().map(|port| self.network.lay(port, &netns)).transpose().map(drop),
         )
         .map_err(|error| {
@@ -254,10 +269,10 @@ impl Machine {
     }
 
     /// The root, and at `views` what is to be mounted in it.
-    fn mount(&self, record: &Record, root: &Root, views: &[PathBuf], name_servers: &[IpAddr]) -> Result<()> {
+    fn mount(&self, record: &Record, root: &Root, views: &[PathBuf], resolv_conf: &str) -> Result<()> {
         // A checkpoint has the helper that its processes run.
         let helper = record.restored_from().is_none().then(|| self.helper_layer()).transpose()?;
-        root.build(record, helper, &self.lowers(record)?, name_servers)?;
+        root.build(record, helper, &self.lowers(record)?, resolv_conf)?;
         for (mount, view) in record.mounts.iter().zip(views) {
             match &mount.source {
                 Source::Image(image) if image.layers.is_empty() => {
@@ -272,10 +287,7 @@ impl Machine {
 
     /// Gives a pooled sandbox the policy and the lease of the `record` that has claimed it.
     pub fn assign(&self, record: &Record, lease: &dyn Fn() -> Lease) -> Result<()> {
-        if let Some(port) = &record.port {
-            self.network.change_policy(port)?;
-            self.egressd.add(port)?;
-        }
+        record.port.as_ref().map(|port| self.enforce(port, None)).transpose()?;
         lease().0.map_or(Ok(()), |deadline| self.shim(&record.id).begin_lease(deadline))
     }
 

@@ -4,7 +4,7 @@
 use std::{
     fs,
     io::ErrorKind,
-    net::{IpAddr, Ipv4Addr},
+    net::Ipv4Addr,
     os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
     path::{Path, PathBuf},
 };
@@ -82,7 +82,7 @@ impl Root {
         record: &Record,
         helper: Option<PathBuf>,
         image: &[PathBuf],
-        name_servers: &[IpAddr],
+        resolv_conf: &str,
     ) -> Result<()> {
         let lowers = [helper.as_slice(), image].concat();
         match record.spec.storage_limit {
@@ -99,13 +99,13 @@ impl Root {
             set_mode(&self.merged, top.mode() & 0o7777)?;
         }
         self.state_limits(record)?;
-        self.furnish(record, name_servers)
+        self.furnish(record, resolv_conf)
             .context("cannot prepare the image's /etc, /tmp and mount points")?;
         if record.spec.request.read_only { mount::make_read_only(&self.merged) } else { Ok(()) }
     }
 
     /// Nothing of the image has run yet, but its links are already not to be trusted.
-    fn furnish(&self, record: &Record, name_servers: &[IpAddr]) -> Result<()> {
+    fn furnish(&self, record: &Record, resolv_conf: &str) -> Result<()> {
         let root = Jail::open(&self.merged)?;
         ["proc", LIMITS.trim_start_matches('/'), "dev"]
             .into_iter()
@@ -140,10 +140,9 @@ impl Root {
 
         let (hostname, etc) = (record.hostname(), root.make_dirs("etc".as_ref())?);
         let own_address = record.port.as_ref().map_or(Ipv4Addr::LOCALHOST, |port| port.address);
-        let resolvers = name_servers.iter().map(|server| format!("nameserver {server}\n")).collect();
         let top = root.top()?;
         for (path, mode, content) in [
-            (etc.join("resolv.conf"), 0o644, resolvers),
+            (etc.join("resolv.conf"), 0o644, resolv_conf.to_owned()),
             (etc.join("hosts"), 0o644, record.spec.request.setup.hosts_file(hostname, own_address)),
             (etc.join("hostname"), 0o644, format!("{hostname}\n")),
             // Programs tell by this that they are in a container, and then leave services and devices alone.

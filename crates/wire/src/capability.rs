@@ -75,12 +75,22 @@ pub fn conditions(record: &Record) -> pb::CapabilityConditionSet {
 
 pub fn conditions_as_of(record: &Record, troubles: &[Trouble], at_ms: u64) -> pb::CapabilityConditionSet {
     use pb::CapabilityConditionState as State;
-    let needed = record.spec.needs(None).into_iter().filter_map(|(key, _)| match key {
+    // A control plane knows only the policy that it gave.
+    let mut spec = record.spec.clone();
+    let first_policy = record.allocation().and_then(|allocation| allocation.first_policy.clone());
+    let of_its_link = record
+        .egress_capability()
+        .filter(|_| first_policy.is_none())
+        .map(|own| [own, Platform::NetworkBridge]);
+    spec.request.policy = first_policy.unwrap_or(spec.request.policy);
+    let needed = spec.needs(None).into_iter().filter_map(|(key, _)| match key {
         Key::Platform(platform) => Some(platform).filter(|platform| platform.has_a_condition()),
         Key::Extension(_) => None,
     });
-    let all: std::collections::BTreeSet<_> =
-        needed.chain(troubles.iter().map(|trouble| trouble.capability)).collect();
+    let all: std::collections::BTreeSet<_> = needed
+        .chain(of_its_link.into_iter().flatten())
+        .chain(troubles.iter().map(|trouble| trouble.capability))
+        .collect();
     let conditions = all.into_iter().map(|platform| {
         let trouble = troubles.iter().find(|trouble| trouble.capability == platform);
         let reason = trouble.map_or(Reason::Available, |trouble| trouble.reason);

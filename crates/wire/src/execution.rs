@@ -1,9 +1,7 @@
 //! A request for a sandbox on the wire. Whatever arrives is validated anew.
 
-use base::text::quoted;
 use model::{
     capability::{Extension, MAX_EXTENSIONS},
-    policy::{CidrRule, DomainRule, Policy, PortRange, Protocol},
     sandbox::{Amounts, Request, mounts::Wanted},
 };
 
@@ -11,11 +9,8 @@ pub use crate::labels::Labels;
 use crate::{
     capability::extension,
     labels, outputs,
-    pb::{
-        capability::ExtensionCapabilityRequirement, common as pb,
-        common::network_egress_policy::Policy as Kind,
-    },
-    signed,
+    pb::{capability::ExtensionCapabilityRequirement, common as pb},
+    policy, signed,
 };
 
 pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
@@ -34,7 +29,7 @@ pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
             limits: Some(amounts(request.limits)),
         }),
         network: Some(pb::NetworkSpec {
-            egress_policy: encode_policy(&request.policy),
+            egress_policy: policy::encode(&request.policy),
             mode: if request.host_network { pb::NetworkMode::Host } else { pb::NetworkMode::Unspecified }
                 .into(),
         }),
@@ -53,39 +48,6 @@ pub fn encode(request: &Request) -> (pb::ExecutionConfig, Labels) {
         ..Default::default()
     };
     (config, labels::encode(request))
-}
-
-fn encode_policy(policy: &Policy) -> Option<pb::NetworkEgressPolicy> {
-    let names = |domains: &[DomainRule]| domains.iter().map(DomainRule::to_string).collect();
-    let rule = |rule: &CidrRule| pb::CidrEgressRule {
-        cidr: rule.net.to_string(),
-        protocol: if rule.protocol == Protocol::Tcp {
-            pb::EgressProtocol::Tcp
-        } else {
-            pb::EgressProtocol::Udp
-        }
-        .into(),
-        ports: rule
-            .ports
-            .iter()
-            .map(|ports| pb::PortRange { start: ports.start.into(), end: ports.end.into() })
-            .collect(),
-    };
-    let kind = match policy {
-        Policy::Unrestricted => return None,
-        Policy::DenyAll => Kind::Strict(pb::StrictEgressPolicy::default()),
-        Policy::Strict { domains, cidrs } => Kind::Strict(pb::StrictEgressPolicy {
-            allowed_domains: names(domains),
-            allowed_cidrs: cidrs.iter().map(rule).collect(),
-        }),
-        Policy::DnsDeny { domains } => Kind::DnsDeny(pb::DnsDenyPolicy { denied_domains: names(domains) }),
-    };
-    Some(pb::NetworkEgressPolicy { policy: Some(kind) })
-}
-
-/// Whether it says anything of the network. The mode DEFAULT with no policy asks for unrestricted egress.
-pub fn has_policy(config: &pb::ExecutionConfig) -> bool {
-    config.network.as_ref().is_some_and(|network| *network != pb::NetworkSpec::default())
 }
 
 pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> Result<Request, String> {
@@ -110,7 +72,7 @@ pub fn decode(config: pb::ExecutionConfig, labels: &Labels, read_only: bool) -> 
             .into_iter()
             .map(|mount| Wanted { image: mount.image.trim().into(), target: mount.target })
             .collect(),
-        policy: decode_network(config.network.unwrap_or_default())?,
+        policy: policy::decode(config.network.unwrap_or_default(), labels)?,
         extensions: extensions
             .map(|wanted| Extension::new(&wanted.name, &wanted.value))
             .collect::<Result<_, _>>()?,
@@ -135,51 +97,14 @@ fn decode_amounts(quantity: Option<pb::ResourceQuantity>) -> Result<Amounts, Str
     })
 }
 
-fn decode_network(network: pb::NetworkSpec) -> Result<Policy, String> {
-    let domains =
-        |names: Vec<String>| names.iter().map(|name| name.parse()).collect::<Result<Vec<DomainRule>, _>>();
-    let policy = match network.egress_policy.map(|policy| policy.policy) {
-        None => None,
-        // It may be a kind from a later version of the contract, so it cannot mean "unrestricted".
-        Some(None) => return Err("the egress policy is neither strict nor dns_deny".into()),
-        Some(Some(Kind::DnsDeny(deny))) => Some(Policy::dns_deny(domains(deny.denied_domains)?)?),
-        Some(Some(Kind::Strict(strict))) => {
-            let cidrs = strict.allowed_cidrs.iter().map(decode_cidr).collect::<Result<_, _>>()?;
-            Some(Policy::strict(domains(strict.allowed_domains)?, cidrs)?)
-        }
-    };
-    match (pb::NetworkMode::try_from(network.mode), policy) {
-        (Ok(pb::NetworkMode::Unspecified | pb::NetworkMode::Default | pb::NetworkMode::Host), policy) => {
-            Ok(policy.unwrap_or(Policy::Unrestricted))
-        }
-        (Ok(pb::NetworkMode::Isolated), None | Some(Policy::DenyAll)) => Ok(Policy::DenyAll),
-        (Ok(pb::NetworkMode::Isolated), _) => {
-            Err("an isolated network cannot have a policy that allows anything".into())
-        }
-        _ => Err(format!("network mode {} is not available", network.mode)),
-    }
-}
-
-fn decode_cidr(rule: &pb::CidrEgressRule) -> Result<CidrRule, String> {
-    let protocol = match rule.protocol() {
-        pb::EgressProtocol::Tcp => Protocol::Tcp,
-        pb::EgressProtocol::Udp => Protocol::Udp,
-        pb::EgressProtocol::Unspecified => {
-            return Err(format!("the rule for {} needs TCP or UDP", quoted(&rule.cidr)));
-        }
-    };
-    let ports = rule
-        .ports
-        .iter()
-        .map(|ports| PortRange::new(ports.start, if ports.end == 0 { ports.start } else { ports.end }));
-    CidrRule::new(&rule.cidr, protocol, ports.collect::<Result<_, _>>()?)
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
-    use model::sandbox::{Lifetime, Setup};
+    use model::{
+        policy::Policy,
+        sandbox::{Lifetime, Setup},
+    };
 
     use super::*;
 
@@ -204,6 +129,7 @@ mod tests {
                     no_init: true,
                     allow_new_privileges: true,
                 },
+                published: vec!["8080:80".parse().unwrap(), "[::1]::81".parse().unwrap()],
                 keep_files: true,
                 restore: Some(false),
                 remove: true,
@@ -215,14 +141,5 @@ mod tests {
             let (config, labels) = encode(&request);
             assert_eq!(decode(config, &labels, false), Ok(request));
         }
-    }
-
-    #[test]
-    fn what_is_not_understood_does_not_become_unrestricted() {
-        assert!(decode_network(pb::NetworkSpec { mode: 99, egress_policy: None }).is_err());
-        assert!(
-            decode_network(pb::NetworkSpec { mode: 0, egress_policy: Some(Default::default()) }).is_err()
-        );
-        assert_eq!(decode_network(pb::NetworkSpec { mode: 2, egress_policy: None }), Ok(Policy::DenyAll));
     }
 }

@@ -6,16 +6,19 @@ use base::{
     quantity::parse_bytes,
     text::{quoted, suggest},
 };
-use model::sandbox::{Request, lifetime};
+use model::sandbox::{Record, Request, lifetime};
+
+use crate::policy;
 
 pub type Labels = BTreeMap<String, String>;
 
 pub const PREFIX: &str = "holdfast/";
+pub const PUBLISH: &str = "holdfast/publish";
 
 /// A label's name after the prefix, how it is written, and how it is read.
 type Field = (&'static str, fn(&Request) -> Option<String>, fn(&mut Request, &str) -> Result<(), String>);
 
-const FIELDS: [Field; 14] = [
+const FIELDS: [Field; 15] = [
     (
         "user",
         |from| Some(from.user.clone()).filter(|user| !user.is_empty()),
@@ -54,9 +57,16 @@ const FIELDS: [Field; 14] = [
         |from| from.setup.hostname.clone(),
         |to, text| set(&mut to.setup.hostname, Ok(text.to_owned())),
     ),
-    ("add-host", hosts, |to, text| {
-        set(&mut to.setup.hosts, text.split(',').map(str::parse).collect::<Result<Vec<_>, _>>())
-    }),
+    (
+        "publish",
+        |from| list(&from.published),
+        |to, text| set(&mut to.published, text.split(',').map(str::parse).collect::<Result<Vec<_>, _>>()),
+    ),
+    (
+        "add-host",
+        |from| list(&from.setup.hosts),
+        |to, text| set(&mut to.setup.hosts, text.split(',').map(str::parse).collect::<Result<Vec<_>, _>>()),
+    ),
     (
         "shm-size",
         |from| from.setup.shm_bytes.map(|bytes| bytes.to_string()),
@@ -86,8 +96,8 @@ fn time(time: Option<Duration>) -> Option<String> {
     time.map(|time| format!("{}ms", time.as_millis()))
 }
 
-fn hosts(request: &Request) -> Option<String> {
-    request.setup.hosts.iter().map(ToString::to_string).reduce(|all, one| format!("{all},{one}"))
+fn list(items: &[impl ToString]) -> Option<String> {
+    items.iter().map(ToString::to_string).reduce(|all, one| format!("{all},{one}"))
 }
 
 /// Python writes its own as `True` and `False`.
@@ -100,19 +110,28 @@ fn number(text: &str) -> Result<u32, String> {
 }
 
 pub fn encode(request: &Request) -> Labels {
-    FIELDS.iter().filter_map(|(name, write, _)| Some((format!("{PREFIX}{name}"), write(request)?))).collect()
+    let options =
+        FIELDS.iter().filter_map(|(name, write, _)| Some((format!("{PREFIX}{name}"), write(request)?)));
+    options.chain(policy::labels(&request.policy)).collect()
 }
 
+/// Those that it was made with, but with the rules and the ports that it has now.
+pub fn of(record: &Record) -> Labels {
+    let (mut labels, request) = (record.labels.clone(), &record.spec.request);
+    labels.retain(|label, _| !policy::LABELS.contains(&label.as_str()));
+    labels.extend(policy::labels(&request.policy));
+    labels.extend(list(&request.published).map(|ports| (PUBLISH.into(), ports)));
+    labels
+}
+
+/// All but the egress rules, which are read with the policy.
 pub fn apply(labels: &Labels, request: &mut Request) -> Result<(), String> {
-    for (label, text) in labels {
+    for (label, text) in labels.iter().filter(|(label, _)| !policy::LABELS.contains(&label.as_str())) {
         let Some(name) = label.strip_prefix(PREFIX) else { continue };
         let Some((_, _, read)) = FIELDS.iter().find(|(known, ..)| *known == name) else {
             let known = FIELDS.map(|(known, ..)| format!("{PREFIX}{known}"));
-            return Err(format!(
-                "unknown label {}; {}",
-                quoted(label),
-                suggest(label, &known.each_ref().map(String::as_str))
-            ));
+            let known: Vec<_> = known.iter().map(String::as_str).chain(policy::LABELS).collect();
+            return Err(format!("unknown label {}; {}", quoted(label), suggest(label, &known)));
         };
         read(request, text)
             .map_err(|cause| format!("the label {label} cannot be {}: {cause}", quoted(text)))?;

@@ -8,6 +8,7 @@ pub mod dialects;
 pub mod execution;
 pub mod labels;
 pub mod outputs;
+pub mod policy;
 pub mod run;
 
 use std::time::{Duration, UNIX_EPOCH};
@@ -26,10 +27,11 @@ pub mod pb {
             common::file::v1 as file,
             control::{
                 admin::v1 as admin, capability::v1 as capability, common::v1 as common,
-                environment::v1 as environment, run::v1 as run,
+                environment::v1 as environment, run::v1 as run, secret::v1 as secret, tunnel::v1 as tunnel,
             },
             node::sandbox::v1 as sandbox,
             private::{control::node::v1 as node, node::lifecycle::v1 as lifecycle},
+            tunnel::v1 as relay,
         },
         holdfast::agent::v1 as agent,
     };

@@ -16,7 +16,7 @@ pub fn environment(environment: &Environment) -> env::Environment {
     let source = env::EnvironmentImageSource {
         r#ref: environment.reference.clone(),
         rootfs_readonly: environment.read_only,
-        ..Default::default()
+        registry_credential_id: environment.login.clone().unwrap_or_default(),
     };
     env::Environment {
         id: environment.id.clone(),
@@ -64,7 +64,7 @@ pub fn run(record: &Record, config: &Config) -> pb::Run {
         environment_id: environment.id,
         status: status(record).into(),
         config: Some(execution::encode(&record.spec.request).0),
-        labels: record.labels.clone(),
+        labels: crate::labels::of(record),
         version: signed(record.version),
         created_at: Some(timestamp(record.created_ms)),
         updated_at: Some(timestamp(record.updated_ms)),

@@ -3,11 +3,12 @@
 use std::{net::IpAddr, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use base::text::printable;
 use host::network::survey;
 use model::{
     config::Config,
     network,
-    policy::{DNS_PORT, Denial, Destination, Grant, Judge, Policy, Route},
+    policy::{DNS_PORT, Denial, Destination, Grant, HTTPS_PORT, Judge, Policy, WEB_PORTS},
 };
 
 use super::decision::{Decision, verdict_word};
@@ -21,6 +22,9 @@ const BAD_INPUT: u8 = 2;
 pub struct Arguments {
     /// A URL, udp://HOST:PORT, or a name or address with a TCP port, which is 443 unless given
     destination: String,
+    /// The request's method, for a name that has request rules
+    #[arg(short = 'X', long, default_value = "GET")]
+    method: String,
     /// What the name resolves to [default: a public address that no CIDR rule covers]
     #[arg(long)]
     address: Option<IpAddr>,
@@ -53,10 +57,10 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let addresses: Vec<IpAddr> = survey::addresses()?.into_iter().map(|(_, address)| address).collect();
     let site = network::site(&config.network, &addresses, None);
     let judge = Judge { policy: &policy, site: &site, sees_target: false };
-    let verdict = match destination.route(judge) {
-        Route::Decided(verdict) => Some(verdict),
-        _ => None,
-    };
+    let method = arguments.method.to_uppercase();
+    let verdict = destination.verdict(judge, &method);
+    let (rules, name) = (policy.extended(), destination.name.as_deref().unwrap_or_default());
+    let is_read = rules.limits_requests(name) && WEB_PORTS.contains(&destination.port);
     let (rule, code, reason) = match &verdict {
         Some(Ok(Grant::Rule(rule))) => (Some(rule.clone()), None, None),
         Some(Ok(Grant::ByDefault)) => (None, None, None),
@@ -79,10 +83,17 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         rule,
         code,
         reason,
+        request: is_read.then(|| printable(&format!("{method} {}", destination.target))),
     };
     let mut text = format!("{} {destination}: {}", decision.verdict, decision.why());
     if verdict == Some(Err(Denial::NoRule)) && destination.address.is_none() && !policy.cidrs().is_empty() {
         text += "\nThe name was not looked up. To try the CIDR rules too, give its address with --address.";
+    }
+    for rule in rules.headers_for(name).filter(|_| allowed && destination.port == HTTPS_PORT) {
+        text += &format!("\nThe header {} is added.", rule.header);
+    }
+    if verdict == Some(Err(Denial::NodeAddress)) && rules.node_ports.contains(&destination.port) {
+        text += "\nThe policy has this port, but the node's network.node_ports must list it too.";
     }
     if allowed && destination.name.is_some() && matches!(policy, Policy::DnsDeny { .. }) {
         text += "\nThe name was not looked up. It is refused after all if it is an alias of a denied name.";

@@ -14,16 +14,20 @@ pub(super) struct Decision {
     pub rule: Option<String>,
     pub code: Option<String>,
     pub reason: Option<String>,
+    /// The method and the path, for a name whose requests are read.
+    pub request: Option<String>,
 }
 
 impl Decision {
     pub fn why(&self) -> String {
-        match (&self.rule, &self.code, &self.reason) {
+        let why = match (&self.rule, &self.code, &self.reason) {
+            (Some(change), ..) if self.protocol == egressd::log::POLICY => change.clone(),
             (Some(rule), ..) => format!("by the rule {rule}"),
             (_, Some(code), Some(reason)) => format!("{code}: {reason}"),
             (.., Some(reason)) => reason.clone(),
             _ => "the policy allows all that it does not forbid".into(),
-        }
+        };
+        self.request.as_ref().map(|request| format!("{request}: ")).unwrap_or_default() + &why
     }
 }
 

@@ -55,6 +55,7 @@ impl From<EgressLogEntry> for Line {
             why,
             count,
             omitted,
+            request,
         } = entry;
         let (rule, reason) = if code.is_none() { (why, None) } else { (None, why) };
         Self {
@@ -72,6 +73,7 @@ impl From<EgressLogEntry> for Line {
                 rule,
                 code,
                 reason,
+                request,
             },
             count,
             omitted,

@@ -3,6 +3,7 @@
 mod check;
 mod decision;
 mod log;
+mod set;
 
 use anyhow::Result;
 use wire::pb::agent::SuggestEgressPolicyRequest;
@@ -14,6 +15,8 @@ use super::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Replace a running sandbox's policy, and cut the connections that the new one denies
+    Set(Box<set::Arguments>),
     /// Show what sandboxes were allowed and denied, and why
     Log(log::Arguments),
     /// Say what a policy would do with a destination. Needs no agent, and sends nothing
@@ -27,6 +30,7 @@ pub enum Command {
 
 pub async fn run(command: Command) -> Result<u8> {
     match command {
+        Command::Set(arguments) => set::run(*arguments).await,
         Command::Log(arguments) => log::run(arguments).await,
         Command::Check(arguments) => check::run(&arguments),
         Command::Suggest { id } => {

@@ -7,19 +7,18 @@ use base::{encoding, quantity::parse_bytes};
 use clap::Args;
 use model::{
     image::Reference,
+    policy::HeaderValues,
     sandbox::{
         Request, Setup,
         mounts::{HOST_PREFIX, Wanted},
     },
 };
 
-use super::{
-    env_file,
-    secrets::{self, SecretFlags},
-};
+use super::{env_file, secrets::SecretFlags};
 use crate::cli::{
     input::InputFlags,
     policy_flags::each,
+    secret_files,
     terms::{Terms, limit},
 };
 
@@ -50,8 +49,8 @@ impl CommandFlags {
         };
         let mut variables = BTreeMap::new();
         for file in &self.env_file {
-            let text =
-                encoding::decode(&secrets::read("--env-file", file)?).map_err(|error| error.to_string());
+            let text = encoding::decode(&secret_files::read("--env-file", file.as_ref())?)
+                .map_err(|error| error.to_string());
             let parsed = text.and_then(|text| env_file::parse(&text, |name| std::env::var(name).ok()));
             variables.extend(parsed.map_err(|cause| anyhow!("--env-file: {file}: {cause}"))?);
         }
@@ -83,6 +82,9 @@ pub struct Arguments {
     /// Use the node's own network, with no policy, if sandbox.allow_host_network allows it
     #[arg(long)]
     host_network: bool,
+    /// Let a port of the node's loopback, or of ADDRESS, lead to a port of the sandbox. With no port of the node's, any free one is taken
+    #[arg(short, long, value_name = "[ADDRESS:]PORT:PORT")]
+    publish: Vec<String>,
     /// Its host name [default: its id]
     #[arg(long, value_name = "NAME")]
     hostname: Option<String>,
@@ -150,13 +152,14 @@ impl Arguments {
         }
     }
 
-    pub fn request(&self) -> Result<Request> {
+    pub fn request(&self) -> Result<(Request, HeaderValues)> {
         ensure!(
             !matches!(self.image.as_str(), "true" | "false"),
             "{0} is taken for the image; write --init={0}",
             self.image
         );
-        Ok(Request {
+        let (terms, header_values) = self.terms.request()?;
+        let request = Request {
             argv: self
                 .entrypoint
                 .iter()
@@ -180,8 +183,10 @@ impl Arguments {
                 no_init: !self.init,
                 allow_new_privileges: self.allow_new_privileges,
             },
-            ..self.terms.request()?
-        })
+            published: each("--publish", &self.publish, str::parse)?,
+            ..terms
+        };
+        Ok((request, header_values))
     }
 }
 

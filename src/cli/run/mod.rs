@@ -9,7 +9,7 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use arguments::{Arguments, CommandFlags, anchored};
-use model::sandbox::Request;
+use model::{policy::HeaderValues, sandbox::Request};
 use node::image_cache::TRANSIENT;
 use wire::{
     execution,
@@ -42,13 +42,13 @@ const TIMED_OUT: u8 = 124;
 
 pub async fn run(arguments: Arguments) -> Result<u8> {
     arguments.refuse_stray_limits(&std::env::args_os().collect::<Vec<_>>())?;
-    let request = arguments.request()?;
-    let (config, labels) = arguments.terms.encode(&request)?;
+    let (request, HeaderValues(header_values)) = arguments.request()?;
+    let (mut config, labels) = arguments.terms.encode(&request)?;
     let (input, secrets) = (arguments.input, &arguments.secrets);
     if !arguments.detach {
         input.check()?;
     }
-    let (secret_env, secret_files) = (secrets.variables()?, secrets.files()?);
+    let secrets = secrets.read(&mut config)?;
     let client = Client::connect().await?;
     let environment_id = prepare(&client, &request, &arguments.image).await?;
 
@@ -61,11 +61,16 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         ..Default::default()
     };
     let (stdin, terminal) = (input.interactive, input.terminal());
-    let create = CreateSandboxRequest { run: Some(create), secret_env, secret_files, stdin, terminal };
+    let create = CreateSandboxRequest { run: Some(create), header_values, stdin, terminal, ..secrets };
     let created = answer(client.agent().create_sandbox(create)).await;
     // The run keeps its own copy, and the image stays in the cache.
     client.environments().delete_environment(DeleteEnvironmentRequest { environment_id }).await.ok();
-    let id = created?.run.context("the agent returned no run")?.id;
+    let Run { id, labels, .. } = created?.run.context("the agent returned no run")?;
+    if let Some(ports) =
+        labels.get(wire::labels::PUBLISH).filter(|_| request.published.iter().any(|one| one.from.port() == 0))
+    {
+        terminal::complain(&format!("published {ports}"));
+    }
 
     let raw = ((input.interactive || input.tty) && !arguments.detach)
         .then(|| attach_input(&client, &id, input))

@@ -9,6 +9,7 @@ mod upstream;
 
 use std::{
     io,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -16,7 +17,7 @@ use base::lock;
 use hickory_proto::{op::ResponseCode, rr::Record};
 use lookup::resolve;
 pub use message::{Question, Transport, framed, parse_query, question, reply_to};
-use model::policy::{DNS_PORT, Denial};
+use model::policy::Denial;
 pub use recent::Recent;
 use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 pub use upstream::Resolver;
@@ -26,7 +27,8 @@ use crate::{
     call::Call,
     gate::Gate,
     intake,
-    log::{Attempt, Entry, Failure},
+    log::{Entry, Failure},
+    ties::Claim,
 };
 
 /// A question with all the options that clients send is a few hundred bytes.
@@ -59,8 +61,9 @@ pub(super) async fn answer(
     };
     let (name, lookup) =
         (message::plain(&question.name), if is_admitted { Ok(()) } else { Err(Denial::TooManyQueries) });
-    let verdict = lookup.and_then(|()| gate.judge().lookup(&name));
-    let attempt = Attempt { protocol: "dns".into(), name: Some(name), address: None, port: Some(DNS_PORT) };
+    let terms = gate.tenant.terms();
+    let verdict = lookup.and_then(|()| gate.judge(|judge| judge.lookup(&name)));
+    let attempt = Claim::Lookup(name).attempt("dns");
     let under_way = gate.begin(attempt.clone(), &Failure::ResolverFailed);
     let answered = match &verdict {
         Ok(_) => resolve(gate, &question).await,
@@ -85,8 +88,9 @@ pub(super) async fn answer(
     let is_repeatable = reply.metadata.response_code == ResponseCode::NoError
         && reply.answers.iter().any(|record| record.record_type() == question.kind)
         && reply.answers.iter().all(lasts);
-    if transport == Transport::Udp && is_repeatable {
-        lock(&gate.tenant.recent).put(sent, &bytes, Entry::new(0, attempt, &verdict), Instant::now());
+    let mut recent = lock(&gate.tenant.recent);
+    if transport == Transport::Udp && is_repeatable && Arc::ptr_eq(&terms, &gate.tenant.terms()) {
+        recent.put(sent, &bytes, Entry::new(0, attempt, &verdict), Instant::now());
     }
     Some(bytes)
 }

@@ -1,7 +1,7 @@
 //! The replies of the last second, as they were sent. Pure.
 //!
 //! A query that repeats one of them byte for byte, but for its id, gets the same verdict and the same
-//! reply, since a sandbox's policy never changes. It need not be parsed again.
+//! reply, since a change of policy empties this. It need not be parsed again.
 
 use std::{
     collections::HashMap,

@@ -68,12 +68,11 @@ pub async fn serve(call: &Call, socket: &TcpStream) -> io::Result<()> {
     let server = match call.dial(&host).await {
         Ok(server) => server,
         Err(error) => {
-            let last_words =
-                frames::last_words(stream, b"502", &super::responses::unreachable(call, &host, &error));
+            let last_words = frames::last_words(stream, b"502", &call.unreachable(&host, &error));
             return relay::turn_away(socket, &last_words).await;
         }
     };
-    let relay = Relay::new(&call.gate, socket, &server)?;
+    let relay = Relay::new(&call.gate, &call.tie, socket, &server)?;
     let (refuse, refusal) = oneshot::channel();
     relay.run(client.outward(relay.outward(), early, refuse), inward(relay.inward(), refusal)).await
 }
@@ -124,7 +123,7 @@ impl Client<'_> {
         .await;
         self.requests = requests;
         if let Some(host) = host?.filter(|host| self.host.as_ref() != Some(host)) {
-            self.call.check(&host).await?;
+            self.call.check(&host, false).await?;
             self.host = Some(host);
         }
         Ok(unit)

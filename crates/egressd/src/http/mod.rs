@@ -15,7 +15,7 @@ use chunks::Chunks;
 use futures_util::FutureExt;
 use head::{Body, Lines, Request};
 use model::policy::Denial;
-use responses::{forbidden, own_response, unreachable};
+use responses::{forbidden, own_response};
 use tokio::{
     net::TcpStream,
     sync::{mpsc, oneshot},
@@ -23,6 +23,7 @@ use tokio::{
 
 use crate::{
     call::{Call, Refusal},
+    inspect,
     intake::{self, GLANCE_BYTES, Held},
     relay::{self, Pipe, Relay},
 };
@@ -52,18 +53,26 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
 }
 
 async fn serve_requests(call: Call, client: TcpStream, head: Result<Held, Denial>) -> io::Result<()> {
-    let (first, head) = match admit(&call, head, None).await {
-        Ok(admitted) => admitted,
+    let admitted = async {
+        let mut head = head?;
+        let first = head::request(&mut head.bytes)?;
+        inspect::admit(&call, &first.host).await.map(|place| (first, head, place))
+    };
+    let (first, head) = match admitted.await {
+        Ok((first, head, None)) => (first, head),
+        Ok((first, head, Some(place))) => {
+            return Box::pin(inspect::serve(call, client, first.host, head, place)).await;
+        }
         Err(refusal) => return relay::turn_away(&client, &forbidden(&call.refuse(refusal))).await,
     };
     let server = match call.dial(&first.host).await {
         Ok(server) => server,
         Err(error) => {
-            let reply = own_response("502 Bad Gateway", &unreachable(&call, &first.host, &error));
+            let reply = own_response("502 Bad Gateway", &call.unreachable(&first.host, &error));
             return relay::turn_away(&client, &reply).await;
         }
     };
-    let relay = Relay::new(&call.gate, &client, &server)?;
+    let relay = Relay::new(&call.gate, &call.tie, &client, &server)?;
     let (expect, expected) = mpsc::channel(PIPELINE_DEPTH);
     relay
         .run(outward(&call, relay.outward(), first, head, expect), inward(&call, relay.inward(), expected))
@@ -87,16 +96,12 @@ async fn next_head(call: &Call, client: &TcpStream) -> io::Result<Option<Result<
     }
 }
 
-/// `known` has been allowed on this connection, which it stays for as long as that lasts.
-async fn admit(
-    call: &Call,
-    head: Result<Held, Denial>,
-    known: Option<&str>,
-) -> Result<(Request, Held), Refusal> {
+/// For a later request. `known` has been allowed on this connection, which is cut if that changes.
+async fn admit(call: &Call, head: Result<Held, Denial>, known: &str) -> Result<(Request, Held), Refusal> {
     let mut head = head?;
     let request = head::request(&mut head.bytes)?;
-    if known != Some(&request.host) {
-        call.check(&request.host).await?;
+    if known != request.host {
+        call.check(&request.host, false).await?;
     }
     Ok((request, head))
 }
@@ -125,7 +130,7 @@ async fn outward(
             return pipe.copy_rest().await;
         }
         let Some(next) = next_head(call, pipe.from).await? else { return pipe.finish() };
-        match admit(call, next, Some(&request.host)).await {
+        match admit(call, next, &request.host).await {
             Ok(admitted) => (request, head) = admitted,
             Err(refusal) => {
                 let (refuse, answer) = oneshot::channel();

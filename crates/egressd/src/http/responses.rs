@@ -1,13 +1,5 @@
 //! The responses that egressd gives itself.
 
-use std::io;
-
-use crate::call::Call;
-
-pub(super) fn unreachable(call: &Call, host: &str, error: &io::Error) -> String {
-    format!("holdfast allowed {host}, but cannot connect to it at {}: {error}\n", call.destination)
-}
-
 pub(super) fn forbidden(sentence: &str) -> Vec<u8> {
     own_response("403 Forbidden", sentence)
 }

@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 const MAX_NAME_BYTES: usize = 253;
 const MAX_REASON_BYTES: usize = 160;
 
+/// A request gets this, and what its name leaves.
+const MIN_REQUEST_BYTES: usize = 80;
+/// In place of a protocol, for the entry that tells of a change of policy.
+pub const POLICY: &str = "policy";
+
 /// What a sandbox tried.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,6 +25,9 @@ pub struct Attempt {
     pub name: Option<String>,
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
+    /// The method and the path, where egressd has read them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +57,10 @@ pub enum Failure {
     NoSuchName,
     #[error("the node cannot connect to it: {0}")]
     Unreachable(String),
+    #[error(
+        "the server was sent no request, since TLS with it failed; for a private authority, set network.extra_ca_file: {0}"
+    )]
+    ServerNotVerified(String),
 }
 
 impl Entry {
@@ -59,6 +71,9 @@ impl Entry {
 
     pub fn new(unix_micros: u64, mut attempt: Attempt, verdict: &Verdict) -> Self {
         attempt.name = attempt.name.map(|name| clip(&name, MAX_NAME_BYTES));
+        let room =
+            (MIN_REQUEST_BYTES + MAX_NAME_BYTES).saturating_sub(attempt.name.as_ref().map_or(0, String::len));
+        attempt.request = attempt.request.map(|request| clip(&request, room));
         let (code, why) = match verdict {
             Ok(Grant::Rule(rule)) => (None, Some(rule.clone())),
             Ok(Grant::ByDefault) => (None, None),

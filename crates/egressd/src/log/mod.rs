@@ -12,7 +12,7 @@ use std::{fs::File, path::Path};
 
 use anyhow::{Context, Result};
 use base::files;
-pub use entry::{Attempt, Entry, Failure};
+pub use entry::{Attempt, Entry, Failure, POLICY};
 pub use journal::{Journal, verdicts};
 pub use ring::MAX_FILE_BYTES;
 

@@ -81,11 +81,17 @@ mod tests {
     #[test]
     fn the_largest_entry_fits() {
         let (name, address) = (Some("\\000".repeat(253)), Some([0xffff; 8].into()));
-        let attempt = Attempt { protocol: "ip-255".into(), name, address, port: Some(u16::MAX) };
+        let attempt =
+            Attempt { protocol: "ip-255".into(), name, address, port: Some(u16::MAX), request: None };
         let denial = Denial::NameDenied(vec!["a".repeat(60); 4].join(".").parse().unwrap());
         let code = Some(Denial::TooManyConnections.code().into());
         let entry =
             Entry { count: u32::MAX, omitted: u64::MAX, code, ..Entry::new(u64::MAX, attempt, &Err(denial)) };
-        write(&tempfile::tempfile().unwrap(), u64::MAX, entry).unwrap();
+        write(&tempfile::tempfile().unwrap(), u64::MAX, entry.clone()).unwrap();
+        let request =
+            Attempt { name: Some("a".repeat(253)), request: Some("a".repeat(999)), ..entry.attempt };
+        let Entry { attempt, why, .. } =
+            Entry::new(0, request, &Err(Denial::RequestNotAllowed("a".repeat(999))));
+        write(&tempfile::tempfile().unwrap(), u64::MAX, Entry { attempt, why, ..entry }).unwrap();
     }
 }

@@ -3,21 +3,61 @@
 //! Untrusted code chose what is in the log. A name becomes a rule only if it parses as one exact
 //! name, and all else from there is escaped into comments.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base::text::{clip, printable};
 use model::policy::{
-    CidrRule, Denial, DomainRule, MAX_RULES, Policy, PortRange, Protocol, WEB_PORTS, host_name,
+    CidrRule, Denial, DomainRule, MAX_RULES, NODE_NAME, NameRule, Policy, PortRange, Protocol, RequestRule,
+    Site, WEB_PORTS, address, host_name,
 };
+use strum::VariantArray;
 
-use super::{Attempt, Entry};
+use super::{Attempt, Entry, POLICY};
 
 const MAX_REMARKS: usize = 20;
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Rule {
-    Domain(String),
-    Cidr(String),
+/// The keys of a policy file, in its order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+enum List {
+    AllowedDomains,
+    AllowedCidrs,
+    PrivateDomains,
+    AllowedNodePorts,
+    AllowedRequests,
+    InjectedHeaders,
+}
+
+type Rule = (List, String);
+
+/// What the node adds to the log.
+pub struct Surroundings<'a> {
+    pub site: &'a Site,
+    pub search_list: &'a [String],
+}
+
+fn rules_of(policy: &Policy) -> Vec<Rule> {
+    fn listed<T: ToString>(list: List, rules: &[T]) -> Vec<Rule> {
+        rules.iter().map(|rule| (list, rule.to_string())).collect()
+    }
+    let rules = policy.rules();
+    [
+        listed(List::AllowedDomains, &rules.domains),
+        listed(List::AllowedCidrs, policy.cidrs()),
+        listed(List::PrivateDomains, &rules.private),
+        listed(List::AllowedNodePorts, &rules.node_ports),
+        listed(List::AllowedRequests, &rules.requests),
+        listed(List::InjectedHeaders, &rules.headers),
+    ]
+    .concat()
+}
+
+/// A resolver that is refused a name tries it in each domain of the search list, and a short name alone as well.
+fn is_a_resolvers_guess(name: &str, asked: &BTreeSet<&str>, search_list: &[String]) -> bool {
+    search_list.iter().any(|domain| match name.strip_suffix(&format!(".{domain}")) {
+        Some(typed) => typed.contains('.') && asked.contains(typed),
+        None => !name.contains('.') && asked.contains(&*format!("{name}.{domain}")),
+    })
 }
 
 /// What the log calls for.
@@ -31,58 +71,71 @@ struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     /// Under a policy that is not strict, what was allowed needs rules too.
-    fn gather(entries: &'a [Entry], is_strict: bool, room: usize) -> Self {
-        let mut found = Self::default();
-        for entry in entries.iter().filter(|entry| entry.code.is_some() || !is_strict) {
-            let why = match rule_for(entry) {
-                Some(rule) if found.rules.len() < room || found.rules.contains_key(&rule) => {
-                    found.rules.entry(rule).or_insert((0, entry.attempt.name.as_deref())).0 +=
-                        u64::from(entry.count);
-                    continue;
-                }
-                Some(_) => "the policy is at its limit of 256 rules",
-                None if entry.code.is_none() => continue,
-                None => entry.why.as_deref().unwrap_or_default(),
-            };
-            found.remarks.insert(describe(&entry.attempt), why);
+    fn gather(entries: &'a [Entry], old: &[Rule], is_strict: bool, around: &Surroundings<'_>) -> Self {
+        let (mut found, room) = (Self::default(), MAX_RULES.saturating_sub(old.len()));
+        let asked = entries.iter().filter_map(|entry| entry.attempt.name.as_deref()).collect();
+        let is_a_guess = |entry: &Entry| {
+            entry.attempt.address.is_none()
+                && entry
+                    .attempt
+                    .name
+                    .as_ref()
+                    .is_some_and(|name| is_a_resolvers_guess(name, &asked, around.search_list))
+        };
+        let allowed_names =
+            old.iter().filter(|(list, _)| matches!(list, List::AllowedDomains | List::InjectedHeaders));
+        let allowed_names: Vec<DomainRule> =
+            allowed_names.filter_map(|(_, rule)| rule.split(':').next()?.parse().ok()).collect();
+        for entry in entries.iter().filter(|entry| (entry.code.is_some() || !is_strict) && !is_a_guess(entry))
+        {
+            let rules = rules_for(entry, around.site, &allowed_names);
+            if rules.is_empty() && entry.code.is_some() {
+                found.remarks.insert(describe(&entry.attempt), entry.why.as_deref().unwrap_or_default());
+            }
+            let new: Vec<_> = rules.into_iter().filter(|rule| !old.contains(rule)).collect();
+            if found.rules.len() + new.iter().filter(|rule| !found.rules.contains_key(rule)).count() > room {
+                found.remarks.insert(describe(&entry.attempt), "the policy is at its limit of 256 rules");
+                continue;
+            }
+            for rule in new {
+                found.rules.entry(rule).or_insert((0, entry.attempt.name.as_deref())).0 +=
+                    u64::from(entry.count);
+            }
         }
         found
     }
 }
 
-pub fn policy_file(policy: &Policy, entries: &[Entry]) -> String {
-    let is_strict = matches!(policy, Policy::Strict { .. } | Policy::DenyAll);
-    let old_domains = if let Policy::Strict { domains, .. } = policy { &domains[..] } else { &[] };
-    let mut domains: Vec<String> = old_domains.iter().map(|rule| format!("\"{rule}\",")).collect();
-    let mut cidrs: Vec<String> = policy.cidrs().iter().map(|rule| format!("\"{rule}\",")).collect();
-    let Findings { rules, remarks } =
-        Findings::gather(entries, is_strict, MAX_RULES.saturating_sub(domains.len() + cidrs.len()));
+pub fn policy_file(policy: &Policy, entries: &[Entry], around: &Surroundings<'_>) -> String {
+    let (is_strict, old) = (matches!(policy, Policy::Strict { .. } | Policy::DenyAll), rules_of(policy));
+    let Findings { rules, remarks } = Findings::gather(entries, &old, is_strict, around);
     let heading = match policy {
-        Policy::DenyAll => {
+        Policy::DenyAll if entries.is_empty() => {
             "A deny-all sandbox's attempts are not seen. To see them, run it with --allow-domain none.invalid"
         }
         _ if rules.is_empty() => "Nothing in the log calls for a new rule.",
         _ => "The sandbox chose these destinations. Keep only the new rules that you trust.",
     };
-    for (rule, (count, name)) in rules {
+    // A JSON string is a TOML string too.
+    let item = |rule: &str| format!("{},", serde_json::Value::from(rule));
+    let mut lines: Vec<_> = old.iter().map(|(list, rule)| (*list, item(rule))).collect();
+    for ((list, rule), (count, name)) in rules {
+        let name =
+            name.filter(|_| list == List::AllowedCidrs).map(|name| format!(", as {}", printable(name)));
+        let opens_sites = WEB_PORTS.iter().any(|port| rule.ends_with(&format!(",tcp,{port}")));
+        let care = if opens_sites { ". Take care: this opens every site at that address" } else { "" };
         let seen = format!("new: {} {count}×", if is_strict { "denied" } else { "used" });
-        let name = name.map(|name| format!(", as {}", printable(name))).unwrap_or_default();
-        match rule {
-            Rule::Domain(rule) => domains.push(format!("\"{rule}\", # {seen}")),
-            Rule::Cidr(rule) if WEB_PORTS.iter().any(|port| rule.ends_with(&format!(",tcp,{port}"))) => {
-                cidrs.push(format!(
-                    "\"{rule}\", # {seen}{name}. Take care: this opens every site at that address"
-                ));
-            }
-            Rule::Cidr(rule) => cidrs.push(format!("\"{rule}\", # {seen}{name}")),
-        }
+        lines.push((list, format!("{} # {seen}{}{care}", item(&rule), name.unwrap_or_default())));
     }
 
-    let mut file = format!(
-        "# {heading}\n[strict]\nallowed_domains = {}\nallowed_cidrs = {}\n",
-        list(&domains),
-        list(&cidrs)
-    );
+    let mut file = format!("# {heading}\n[strict]\n");
+    for key in List::VARIANTS {
+        let own: Vec<_> =
+            lines.iter().filter(|(list, _)| list == key).map(|(_, line)| line.clone()).collect();
+        if !own.is_empty() || *key <= List::AllowedCidrs {
+            file += &format!("{} = {}\n", <&str>::from(key), list(&own));
+        }
+    }
     if !remarks.is_empty() {
         file += &format!("\n# What failed and got no rule ({}):\n", remarks.len());
         let remark = |(what, why)| format!("#   {}\n", printable(&clip(&format!("{what}: {why}"), 400)));
@@ -99,23 +152,35 @@ fn list(lines: &[String]) -> String {
     format!("[{items}{}]", if lines.is_empty() { "" } else { "\n" })
 }
 
-fn describe(Attempt { protocol, name, address, port }: &Attempt) -> String {
+fn describe(Attempt { protocol, name, address, port, request }: &Attempt) -> String {
     let host = name.clone().or(address.map(|address| address.to_string())).unwrap_or_default();
-    format!(
-        "{protocol} {host}{}",
-        port.filter(|_| address.is_some()).map(|port| format!(" port {port}")).unwrap_or_default()
-    )
+    let port = port.filter(|_| address.is_some()).map(|port| format!(" port {port}"));
+    let request = request.as_ref().map(|request| format!(", {request}"));
+    format!("{protocol} {host}{}{}", port.unwrap_or_default(), request.unwrap_or_default())
 }
 
-fn rule_for(Entry { attempt, allowed, code, .. }: &Entry) -> Option<Rule> {
-    if *allowed && code.is_some() {
-        return None;
+/// Only if it is for this very path, and not for more.
+fn request_rule(name: &DomainRule, request: &str) -> Option<String> {
+    let (method, path) = request.split_once(' ').filter(|_| request.is_ascii() && !request.contains('*'))?;
+    let rule =
+        format!("{method} {name}{path}").parse::<RequestRule>().ok().filter(|_| !path.ends_with('/'))?;
+    Some(rule.to_string())
+}
+
+/// `allowed_names` are those that the policy has a rule for.
+fn rules_for(
+    Entry { attempt, allowed, code, .. }: &Entry,
+    site: &Site,
+    allowed_names: &[DomainRule],
+) -> Vec<Rule> {
+    let Attempt { protocol, name, address, port, request } = attempt;
+    if (*allowed && code.is_some()) || protocol == POLICY {
+        return Vec::new();
     }
-    let Attempt { protocol, name, address, port } = attempt;
-    let name =
-        name.as_ref().and_then(|name| host_name(name.as_bytes())).filter(|name| !name.ends_with(".arpa"));
-    let domain =
-        name.and_then(|name| name.parse::<DomainRule>().ok()).map(|rule| Rule::Domain(rule.to_string()));
+    let name = name.as_ref().and_then(|name| host_name(name.as_bytes()));
+    let domain = name
+        .filter(|name| !name.ends_with(".arpa") && name != NODE_NAME)
+        .and_then(|name| name.parse::<DomainRule>().ok());
     let transport = match protocol.as_str() {
         "tcp" | "http" | "tls" => Some(Protocol::Tcp),
         "udp" => Some(Protocol::Udp),
@@ -123,20 +188,51 @@ fn rule_for(Entry { attempt, allowed, code, .. }: &Entry) -> Option<Rule> {
     };
     let cidr = || {
         let port = PortRange::new((*port)?.into(), (*port)?.into()).ok()?;
-        Some(Rule::Cidr(CidrRule::new(&(*address)?.to_string(), transport?, vec![port]).ok()?.to_string()))
+        Some((
+            List::AllowedCidrs,
+            CidrRule::new(&(*address)?.to_string(), transport?, vec![port]).ok()?.to_string(),
+        ))
     };
     let is = |denials: &[Denial]| denials.iter().any(|denial| Some(denial.code()) == code.as_deref());
-    // Clients that use QUIC fall back to TCP, and a private address needs a CIDR rule whatever its name.
-    let goes_by_name = domain.is_some()
-        && port.is_some_and(|port| WEB_PORTS.contains(&port))
-        && !address.is_some_and(model::policy::address::is_private);
-    if is(&[Denial::NameNotAllowed]) || (*allowed && (address.is_none() || goes_by_name)) {
-        domain
-    } else if *allowed || is(&[Denial::NoRule, Denial::NoName, Denial::PrivateAddress]) {
-        cidr()
-    } else {
-        None
-    }
+    let is_on_the_node =
+        address.is_some_and(|to| site.gateway.contains(&to) || site.node_addresses.contains(&to));
+    // Clients that use QUIC fall back to TCP.
+    let by_name = |domain: &DomainRule| match port.filter(|_| address.is_some()) {
+        Some(port) if !WEB_PORTS.contains(&port) => {
+            let rule = format!("{domain}:{port}").parse::<NameRule>().ok();
+            rule.filter(|_| transport == Some(Protocol::Tcp))
+                .map(|rule| (List::AllowedDomains, rule.to_string()))
+        }
+        _ => Some((List::AllowedDomains, domain.to_string())),
+    };
+    let private = |domain: &DomainRule| {
+        let needs_it = address.is_some_and(address::is_private) && !site.allow_private_addresses;
+        needs_it.then(|| (List::PrivateDomains, domain.to_string()))
+    };
+    let rules = match &domain {
+        _ if is(&[Denial::NodeAddress]) => {
+            let listed = port.filter(|port| is_on_the_node && site.node_ports.contains(port));
+            [listed.map(|port| (List::AllowedNodePorts, port.to_string())), None]
+        }
+        Some(domain) if is(&[Denial::RequestNotAllowed(String::new())]) => {
+            let rule = request.as_ref().and_then(|request| request_rule(domain, request));
+            [rule.map(|rule| (List::AllowedRequests, rule)), None]
+        }
+        Some(domain)
+            if is(&[Denial::PrivateAddress]) && allowed_names.iter().any(|rule| rule.covers(domain)) =>
+        {
+            [None, private(domain)]
+        }
+        Some(domain)
+            if (*allowed || is(&[Denial::NameNotAllowed, Denial::NoRule, Denial::PrivateAddress]))
+                && by_name(domain).is_some() =>
+        {
+            [by_name(domain), private(domain)]
+        }
+        _ if *allowed || is(&[Denial::NoRule, Denial::NoName, Denial::PrivateAddress]) => [cidr(), None],
+        _ => [None, None],
+    };
+    rules.into_iter().flatten().collect()
 }
 
 #[cfg(test)]
@@ -149,13 +245,25 @@ mod tests {
         let name = Some(name.to_owned()).filter(|name| !name.is_empty());
         Entry::new(
             0,
-            Attempt { protocol: protocol.into(), name, address: address.parse().ok(), port: Some(port) },
+            Attempt {
+                protocol: protocol.into(),
+                name,
+                address: address.parse().ok(),
+                port: Some(port),
+                request: None,
+            },
             &verdict,
         )
     }
 
     fn suggested(policy: &Policy, entries: &[Entry]) -> Policy {
-        policy::file::read(&Node::parse("p", &policy_file(policy, entries)).unwrap()).unwrap()
+        let site =
+            Site { node_addresses: vec![[192, 0, 2, 9].into()], node_ports: vec![8000], ..Site::default() };
+        read(&policy_file(policy, entries, &Surroundings { site: &site, search_list: &["corp.test".into()] }))
+    }
+
+    fn read(text: &str) -> Policy {
+        policy::file::read(&Node::parse("p", text).unwrap()).unwrap()
     }
 
     fn strict(domains: &[&str], cidrs: &[&str]) -> Policy {
@@ -179,7 +287,33 @@ mod tests {
         ];
         assert_eq!(
             suggested(&strict(&["a.test"], &[]), &entries),
-            strict(&["a.test", "b.test"], &["192.0.2.1,tcp,22", "10.0.0.1,tcp,443"])
+            read(
+                "allowed_domains = ['a.test', 'b.test']\nallowed_cidrs = ['192.0.2.1,tcp,22']\nprivate_domains = ['a.test']"
+            )
+        );
+    }
+
+    #[test]
+    fn ports_requests_and_short_names_get_the_narrowest_rule() {
+        let request = |request: &str| {
+            let mut entry =
+                entry("tls", "a.test", "192.0.2.1", 443, Err(Denial::RequestNotAllowed(String::new())));
+            entry.attempt.request = Some(request.into());
+            entry
+        };
+        let lookups = ["db.corp.test", "db", "b.test", "b.test.corp.test"];
+        let mut entries =
+            lookups.map(|name| entry("dns", name, "", 53, Err(Denial::NameNotAllowed))).to_vec();
+        entries.extend(["PUT /x", "PUT /*", "PUT /", "* /y"].map(request));
+        entries.extend([8000, 22].map(|port| entry("tcp", "", "192.0.2.9", port, Err(Denial::NodeAddress))));
+        entries.push(entry("tcp", "db.corp.test", "10.0.0.1", 5432, Err(Denial::NoRule)));
+        let header = "injected_headers = ['a.test:x=Bearer secret:s/k']";
+        assert_eq!(
+            suggested(&read(&format!("allowed_requests = ['GET a.test']\n{header}")), &entries),
+            read(&format!(
+                "allowed_domains = ['b.test', 'db.corp.test', 'db.corp.test:5432']\nprivate_domains = ['db.corp.test']\n\
+                 allowed_node_ports = [8000]\nallowed_requests = ['GET a.test', 'PUT a.test/x']\n{header}"
+            ))
         );
     }
 

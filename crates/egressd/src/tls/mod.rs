@@ -1,4 +1,4 @@
-//! Port 443: read the name in the ClientHello, then pass everything on untouched.
+//! Port 443: read the name in the ClientHello, then pass everything on untouched, unless that name is to be inspected.
 
 pub mod hello;
 
@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 
 use crate::{
     call::{Call, Refusal},
+    inspect::{self, Place},
     intake::{self, Held},
     relay::{self, Relay},
 };
@@ -22,14 +23,17 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
     }
     let records = intake::gather(&client, &call.gate.tenant, hello::Records::default()).await?;
     let (name, records) = match admit(&call, records).await {
-        Ok(admitted) => admitted,
+        Ok((name, records, None)) => (name, records),
+        Ok((name, records, Some(place))) => {
+            return Box::pin(inspect::serve(call, client, name, records, place)).await;
+        }
         Err(refusal) => {
             call.refuse(refusal);
             return relay::turn_away(&client, &ACCESS_DENIED).await;
         }
     };
     let server = call.dial(&name).await.inspect_err(|_| relay::reset(&client))?;
-    let relay = Relay::new(&call.gate, &client, &server)?;
+    let relay = Relay::new(&call.gate, &call.tie, &client, &server)?;
     let outward = async {
         relay.outward().send(&records.bytes).await?;
         drop(records);
@@ -38,22 +42,19 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
     relay.run(outward, relay.inward().copy_rest()).await
 }
 
-async fn admit(call: &Call, records: Result<Held, Denial>) -> Result<(String, Held), Refusal> {
+async fn admit(call: &Call, records: Result<Held, Denial>) -> Result<(String, Held, Option<Place>), Refusal> {
     let records = records?;
     let hello = hello::read(&records.bytes)?;
     let name = hello.name.ok_or(Denial::NoName)?;
     if hello.may_hide_a_name && call.gate.settings.refuse_encrypted_hello {
         return Err(Refusal { host: Some(name), denial: Denial::EncryptedHello });
     }
-    call.check(&name).await.map(|()| (name, records))
+    inspect::admit(call, &name).await.map(|place| (name, records, place))
 }
 
 /// The first bytes that a real TLS client sends to `name`.
 pub fn client_hello(name: &str) -> anyhow::Result<Vec<u8>> {
-    let config = rustls::ClientConfig::builder_with_provider(host::crypto::provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(rustls::RootCertStore::empty())
-        .with_no_client_auth();
+    let config = host::crypto::client(rustls::RootCertStore::empty().into())?;
     let mut bytes = Vec::new();
     rustls::ClientConnection::new(config.into(), name.to_owned().try_into()?)?.write_tls(&mut bytes)?;
     Ok(bytes)

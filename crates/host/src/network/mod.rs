@@ -16,6 +16,7 @@ pub mod netfilter;
 mod netlink;
 mod netns;
 mod nft;
+mod port_rules;
 mod ports;
 pub mod rules;
 mod seal;
@@ -35,7 +36,7 @@ use anyhow::{Context, Result, ensure};
 use base::{Fault, lock};
 use model::{
     config,
-    network::{self, Attachment, Names, nth},
+    network::{self, Attachment, Names},
     policy::Site,
 };
 use names::{BRIDGE, FORMER_TARGET_PIN, GATEWAY_PIN, TARGET_PIN};
@@ -46,7 +47,7 @@ use seal::Seal;
 use survey::Survey;
 pub use wiring::Wiring;
 
-use crate::{layout::Layout, mount, tool};
+use crate::{facts, layout::Layout, mount, tool};
 
 pub const FOREIGN_CHANGE: &str = "the gateway's rules were changed by something other than the agent";
 
@@ -120,7 +121,12 @@ impl Network {
 
     /// The sandboxes' router and name server.
     pub fn gateway_address(&self) -> Ipv4Addr {
-        nth(self.settings.sandbox_cidr, 1)
+        network::gateway(&self.settings)
+    }
+
+    /// That of the sandboxes.
+    pub fn search_list(&self) -> Vec<String> {
+        if self.settings.use_search_list { facts::search_list() } else { Vec::new() }
     }
 
     pub fn wiring(&self) -> Result<Arc<Wiring>> {
@@ -155,7 +161,7 @@ impl Network {
     }
 
     fn port_rules(&self, port: &Attachment, wiring: &Wiring) -> String {
-        rules::add_port(port, wiring.target_address, self.settings.max_connections)
+        port_rules::add(port, wiring.target_address, &self.settings)
     }
 
     /// Makes whatever is missing and loads all rules afresh. Running sandboxes do not notice.
@@ -190,7 +196,7 @@ impl Network {
     }
 
     fn load_host_rules(&self, guard: &Guard) -> Result<()> {
-        let script = rules::host(&self.names, self.settings.egressd_uid) + &rules::guard(&self.names, guard);
+        let script = rules::host(&self.names, &self.settings) + &rules::guard(&self.names, guard);
         self.host_table.replace(&script).context("cannot load the host's rules")
     }
 

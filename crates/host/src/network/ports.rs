@@ -9,7 +9,7 @@ use model::{
     policy::Policy,
 };
 
-use super::{Netns, Network, names::BRIDGE, netfilter, rules, survey};
+use super::{Netns, Network, names::BRIDGE, netfilter, port_rules, survey};
 
 impl Network {
     /// Sets an address aside. Nothing exists for it until [`Self::lay`].
@@ -28,7 +28,7 @@ impl Network {
                 break serial;
             }
         };
-        let port = Attachment { serial, address, ipv6: view.ipv6, sandbox, policy, sees_target };
+        let port = Attachment { serial, address, ipv6: view.ipv6, sandbox, policy, revision: 0, sees_target };
         view.turn = index + 1;
         view.ports.insert(address, port.clone());
         Ok(port)
@@ -59,16 +59,17 @@ impl Network {
         wiring.join_bridge(port)
     }
 
-    /// Gives a port that is open, and has carried nothing, the policy that `port` has.
+    /// Gives a port that is open the policy that `port` has, in one commit. One that has been detached stays so.
     pub fn change_policy(&self, port: &Attachment) -> Result<()> {
         let (wiring, mut state) = (self.wiring()?, lock(&self.state));
-        lock(&self.view).ports.insert(port.address, port.clone());
-        let before = state.open.insert(port.serial, port.clone());
+        let open = state.open.get_mut(&port.serial).context("the sandbox's link is gone")?;
         let rules = self.port_rules(port, &wiring);
-        if before.is_some_and(|before| self.port_rules(&before, &wiring) == rules) {
-            return Ok(());
+        if self.port_rules(open, &wiring) != rules {
+            self.change_gateway(&wiring, &rules)?;
         }
-        self.change_gateway(&wiring, &rules)
+        open.clone_from(port);
+        lock(&self.view).ports.insert(port.address, port.clone());
+        Ok(())
     }
 
     /// Undoes as much of [`Self::reserve`], [`Self::lay`] and [`Self::open`] as was done.
@@ -83,12 +84,12 @@ impl Network {
         }
         Netns::remove(path)?;
         let mut state = lock(&self.state);
-        let was_open = state.open.remove(&port.serial).is_some();
+        let loaded = state.open.remove(&port.serial);
         self.seal.remove(port.serial);
         // Asked again, since the first build may have loaded this one's rules meanwhile.
-        let removed = self.wiring().ok().filter(|_| was_open).map_or(Ok(()), |wiring| {
+        let removed = self.wiring().ok().zip(loaded).map_or(Ok(()), |(wiring, loaded)| {
             port.addresses().try_for_each(|address| wiring.in_gateway.unpin_neighbour(BRIDGE, address))?;
-            self.change_gateway(&wiring, &rules::remove_port(port))
+            self.change_gateway(&wiring, &port_rules::remove(&loaded))
         });
         self.unreserve(port);
         drop(state);

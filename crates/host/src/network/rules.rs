@@ -2,15 +2,16 @@
 //! them; domain rules are egressd's business and never appear here.
 
 use std::{
+    collections::BTreeSet,
     fmt::Display,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, SocketAddr},
 };
 
 use ipnet::IpNet;
 use model::{
     config,
-    network::{self, Attachment, HTTP_PORT, LINK_PREFIX, Names, TLS_PORT, TWINS, mac_for},
-    policy::{DNS_PORT, Policy, address::PROTECTED},
+    network::{self, HTTP_PORT, LINK_PREFIX, Names, TLS_PORT, TWINS},
+    policy::{DNS_PORT, address::PROTECTED},
 };
 
 use super::names::{BRIDGE, FAR_END};
@@ -25,6 +26,7 @@ pub const LOG_GROUP: u16 = 1;
 pub const ALLOWED: &str = "allowed";
 pub const DENIED: &str = "denied";
 pub const CROWDED: &str = "crowded";
+pub const HASTY: &str = "hasty";
 /// For each sandbox and verdict, so that no sandbox can push another's packets out of the log.
 const LOGGED_PER_SECOND: u32 = 200;
 
@@ -35,7 +37,7 @@ const REFUSE: &str = "chain refuse {
 const NEIGHBOUR_DISCOVERY: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
 
 /// nftables' word for an address's family, which is also the ending of that family's sets.
-fn family(address: IpAddr) -> &'static str {
+pub(super) fn family(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "ip" } else { "ip6" }
 }
 
@@ -46,7 +48,7 @@ fn for_both(text: &str) -> String {
         .join("\n")
 }
 
-fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub(super) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
@@ -112,8 +114,9 @@ pub fn gateway(settings: &config::Network) -> String {
   set flows_$ip { type $type . mark; }
   map policies_$ip { type $type : verdict; }",
     );
-    let verdicts =
-        [logging(ALLOWED, "allow"), logging(DENIED, "refuse"), logging(CROWDED, "refuse")].join("\n");
+    let verdicts = [(ALLOWED, "allow"), (DENIED, "refuse"), (CROWDED, "refuse"), (HASTY, "refuse")]
+        .map(|(verdict, next)| logging(verdict, next))
+        .join("\n");
     let own_flows = for_both("ct state established,related $ip saddr . ct mark @flows_$ip goto known");
     let policies = for_both("ct state new $ip saddr vmap @policies_$ip");
     let replies = for_both(&format!(
@@ -138,6 +141,7 @@ table bridge holdfast {{
 }}
 table inet holdfast {{
   {sets}
+  map revised {{ type mark : verdict; }}
   set query_rate {{ type mark; flags dynamic, timeout; timeout 10s; size 65535; }}
   {REFUSE}
   chain allow {{ meta mark set {PASS} accept; }}
@@ -146,6 +150,7 @@ table inet holdfast {{
   {verdicts}
   chain judge {{
     type filter hook prerouting priority mangle; policy drop;
+    ct state established,related ct mark vmap @revised
     iifname != "{BRIDGE}" accept
     {own_flows}
     ct state invalid drop
@@ -156,7 +161,7 @@ table inet holdfast {{
   chain divert {{
     type nat hook prerouting priority -100;
     meta mark {INSPECT} tcp dport 80 redirect to :{HTTP_PORT}
-    meta mark {INSPECT} tcp dport 443 redirect to :{TLS_PORT}
+    meta mark {INSPECT} tcp dport != {DNS_PORT} redirect to :{TLS_PORT}
     meta mark {INSPECT} meta l4proto {{ tcp, udp }} redirect to :{DNS_PORT}
   }}
   chain input {{
@@ -179,65 +184,21 @@ table inet holdfast {{
     )
 }
 
-/// The elements that connect a port to its chain. `verb` is `add` or `delete`.
-fn elements(verb: &str, port: &Attachment) -> String {
-    let (name, serial) = (port.name(), port.serial);
-    let mac = mac_for(port.address).map(|byte| format!("{byte:02x}")).join(":");
-    let of = |address| {
-        let ip = family(address);
-        format!(
-            "{verb} element inet holdfast policies_{ip} {{ {address} : goto {name} }}\n\
-             {verb} element inet holdfast flows_{ip} {{ {address} . {serial} }}\n\
-             {verb} element bridge holdfast ports_{ip} {{ \"{name}\" . {mac} . {address} }}\n"
-        )
-    };
-    port.addresses().map(of).collect()
-}
-
-/// One chain, which sees only the first packet of each connection, and its elements. The order of
-/// its rules is that of [`crate::policy::Judge::packet`].
-pub fn add_port(port: &Attachment, target: Ipv4Addr, max_connections: usize) -> String {
-    let mut rules = vec![
-        format!("ct mark set {}", port.serial),
-        format!("udp dport {DNS_PORT} goto inspect"),
-        // Each connection takes a place in the host's own conntrack table, which the node needs too.
-        format!("ct count over {max_connections} goto {CROWDED}"),
-        format!("tcp dport {DNS_PORT} goto inspect"),
-    ];
-    for target in network::with_twin(target) {
-        let ip = family(target);
-        let unless_target = if port.sees_target { format!("{ip} daddr != {target} ") } else { String::new() };
-        rules.push(format!("{unless_target}{ip} daddr @closed_{ip} goto {DENIED}"));
-        rules.push(format!("{ip} daddr @node_{ip} goto {DENIED}"));
-    }
-    for rule in port.policy.cidrs() {
-        let (ip, ports) = (family(rule.net.addr()), list(&rule.ports));
-        rules.push(format!("{ip} daddr {} {} dport {{ {ports} }} goto {ALLOWED}", rule.net, rule.protocol));
-    }
-    match &port.policy {
-        Policy::Unrestricted | Policy::DnsDeny { .. } => rules.push(format!("goto {ALLOWED}")),
-        Policy::Strict { domains, .. } if !domains.is_empty() => {
-            rules.extend(["tcp dport { 80, 443 } goto inspect".into(), format!("goto {DENIED}")]);
-        }
-        Policy::Strict { .. } | Policy::DenyAll => rules.push(format!("goto {DENIED}")),
-    }
-    let chain = format!("inet holdfast {}", port.name());
-    let rules: String = rules.iter().map(|rule| format!("add rule {chain} {rule}\n")).collect();
-    format!("add chain {chain}\nflush chain {chain}\n{rules}{}", elements("add", port))
-}
-
-/// Adds before it deletes, so that it also works on a port that is partly or wholly gone.
-pub fn remove_port(port: &Attachment) -> String {
-    let chain = format!("chain inet holdfast {}\n", port.name());
-    format!("add {chain}{}{}flush {chain}delete {chain}", elements("add", port), elements("delete", port))
-}
-
 /// The host's table. Losing it cuts the sandboxes' traffic and opens nothing to them: its checks
 /// repeat the gateway's, after any DNAT that Docker or kube-proxy has applied.
 ///
 /// Its sets are declared by `typeof`. One that nft 1.1.2 or later declares by `type` crashes every
 /// older nft on the host, such as kube-proxy's.
-pub fn host(names: &Names, egressd_uid: u32) -> String {
+pub fn host(names: &Names, settings: &config::Network) -> String {
+    let egressd_uid = settings.egressd_uid;
+    let resolvers =
+        list(settings.upstream_dns.iter().map(SocketAddr::port).chain([DNS_PORT]).collect::<BTreeSet<_>>());
+    let on_the_node =
+        settings.node_ports.iter().copied().chain(settings.upstream_proxy.iter().map(|proxy| proxy.port));
+    let on_the_node = match list(on_the_node.collect::<BTreeSet<_>>()).as_str() {
+        "" => String::new(),
+        ports => format!("meta l4proto tcp ct original proto-dst {{ {ports} }} fib daddr type local accept"),
+    };
     let Names { transit_link: transit, target_link: target, table, .. } = names;
     let (fresh, protected) = (delete_table("inet", table), fill_ranges(table, "protected", &PROTECTED));
     let sets = for_both("set protected_$ip { typeof $ip daddr; flags interval; }");
@@ -280,12 +241,13 @@ table inet {table} {{
     meta nfproto @opened_families goto replies_only
   }}
   chain egressd {{
+    {on_the_node}
     {unless_protected}
     fib daddr type local goto refuse
   }}
   chain output {{
     type filter hook output priority -10;
-    meta skuid {egressd_uid} meta l4proto tcp ct state new ct original proto-dst {{ 80, 443 }} goto egressd
+    meta skuid {egressd_uid} meta l4proto tcp ct state new ct original proto-dst != {{ {resolvers} }} goto egressd
   }}
   chain hide {{
     type nat hook postrouting priority 100;

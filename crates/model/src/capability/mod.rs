@@ -4,12 +4,14 @@ pub mod admission;
 pub mod audit_schedule;
 mod catalogue;
 mod extension;
-pub mod ledger;
+mod feature;
+mod ledger;
 mod observation;
 #[cfg(test)]
 mod properties;
 
 pub use catalogue::{Key, Platform, Provider};
 pub use extension::{Extension, MAX_EXTENSIONS};
+pub use feature::Feature;
 pub use ledger::{Finding, Identity, Ledger, Now, RECOVERY_GAP};
 pub use observation::{Evidence, Observation, Reason, RuntimeIdentity, Snapshot, State};

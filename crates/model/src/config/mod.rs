@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod keys;
+mod proxy;
 mod settings;
 mod templates;
 mod values;
@@ -20,6 +21,7 @@ use base::{
 pub use control_plane::ControlPlane;
 use ipnet::Ipv4Net;
 pub use keys::{misspelt_variables, variables};
+pub use proxy::Proxy;
 pub use settings::{
     Api, Capacity, CapacityGroup, Config, Images, Kubernetes, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Network,
     Retention, Sandbox, Snapshots, Template, TimeLimit, WarmPool,
@@ -28,10 +30,9 @@ pub use templates::TEMPLATE_PREFIX;
 pub use values::{Endpoint, canonical_registry, check_cpu_limit, duration, listen_address, time_limit};
 
 use crate::{
-    capability::{Extension, Key, MAX_EXTENSIONS, Platform},
+    capability::{Extension, Feature, Key, MAX_EXTENSIONS, Platform},
     dialect::Dialect,
     image::Reference,
-    snapshot::Feature,
 };
 
 pub const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
@@ -103,6 +104,7 @@ impl Config {
             warm_pool: WarmPool::default(),
             templates: BTreeMap::new(),
             snapshots: Snapshots { enabled: true, max_size: None },
+            secrets_key_file: "/etc/holdfast/secrets.key".into(),
             retention: Retention { time: Duration::from_secs(24 * 3600), size: GIB },
             images: Images {
                 max_unpacked_size: 32 * GIB,
@@ -120,11 +122,19 @@ impl Config {
                 sandbox_cidr: Ipv4Net::new_assert(Ipv4Addr::new(10, 231, 0, 0), 22),
                 internal_cidr: Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 24),
                 upstream_dns: Vec::new(),
+                use_search_list: true,
+                upstream_proxy: None,
+                upstream_proxy_by_name: false,
+                node_ports: Vec::new(),
+                inspect_requests: true,
+                extra_ca_file: None,
                 ipv6: true,
                 allow_private_addresses: false,
                 refuse_encrypted_hello: false,
                 expose_test_target: false,
                 max_connections: 4096,
+                max_new_connections_per_second: None,
+                max_decrypted_connections: 128,
                 max_dns_queries_per_second: 2000,
                 max_buffered: 16 * MIB,
                 idle_timeout: Duration::from_secs(3600),
@@ -159,7 +169,7 @@ impl Config {
                 format!("{name} is given twice, or is one that the agent probes itself"),
             ));
         }
-        let known: Vec<_> = self.all_extensions().cloned().chain(self.snapshot_capabilities()).collect();
+        let known: Vec<_> = self.all_extensions().cloned().chain(self.late_extensions()).collect();
         let unknown = |key: &&Key| matches!(key, Key::Extension(wanted) if !known.contains(wanted));
         if let Some(key) = self.required_capabilities.iter().find(unknown) {
             return Err(("required_capabilities", format!("{key} is not among this node's extensions")));
@@ -202,10 +212,16 @@ impl Config {
     /// The extension that stands for `feature`, or why this node has none.
     pub fn capability_for(&self, feature: Feature) -> Result<Extension, String> {
         let own = Extension::new(&format!("{}/{}", self.domain(), feature.name()), "true")?;
-        if !self.snapshots.enabled {
-            Err("snapshots.enabled is false on this node".into())
-        } else if self.all_extensions().count() + Feature::ALL.len() > MAX_EXTENSIONS {
-            Err("this node has so many extensions that a report has no room for those of snapshots".into())
+        let (setting, is_on, places) = match feature {
+            Feature::Files | Feature::Memory => ("snapshots.enabled", self.snapshots.enabled, 2),
+            Feature::Inspection => {
+                ("network.inspect_requests", self.network.inspect_requests, Feature::ALL.len())
+            }
+        };
+        if !is_on {
+            Err(format!("{setting} is false on this node"))
+        } else if self.all_extensions().count() + places > MAX_EXTENSIONS {
+            Err("this node has so many extensions that a report has no room for this one".into())
         } else if self.extensions.iter().any(|declared| declared.name() == own.name()) {
             Err(format!("the setting extensions has taken the name {}; take it out there", own.name()))
         } else {
@@ -213,7 +229,8 @@ impl Config {
         }
     }
 
-    pub fn snapshot_capabilities(&self) -> impl Iterator<Item = Extension> {
+    /// Those that are tested after the node is ready.
+    pub fn late_extensions(&self) -> impl Iterator<Item = Extension> {
         Feature::ALL.into_iter().filter_map(|feature| self.capability_for(feature).ok())
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration}
 use base::quantity::{GIB, MIB};
 use ipnet::Ipv4Net;
 
-use super::ControlPlane;
+use super::{ControlPlane, Proxy};
 use crate::{
     capability::{Extension, Key},
     dialect::Dialect,
@@ -130,11 +130,19 @@ pub struct Network {
     pub sandbox_cidr: Ipv4Net,
     pub internal_cidr: Ipv4Net,
     pub upstream_dns: Vec<SocketAddr>,
+    pub use_search_list: bool,
+    pub upstream_proxy: Option<Proxy>,
+    pub upstream_proxy_by_name: bool,
+    pub node_ports: Vec<u16>,
+    pub inspect_requests: bool,
+    pub extra_ca_file: Option<PathBuf>,
     pub ipv6: bool,
     pub allow_private_addresses: bool,
     pub refuse_encrypted_hello: bool,
     pub expose_test_target: bool,
     pub max_connections: usize,
+    pub max_new_connections_per_second: Option<u32>,
+    pub max_decrypted_connections: usize,
     pub max_dns_queries_per_second: u32,
     pub max_buffered: u64,
     pub idle_timeout: Duration,
@@ -164,6 +172,7 @@ pub struct Config {
     pub warm_pool: WarmPool,
     pub templates: BTreeMap<String, Template>,
     pub snapshots: Snapshots,
+    pub secrets_key_file: PathBuf,
     pub retention: Retention,
     pub images: Images,
     pub network: Network,

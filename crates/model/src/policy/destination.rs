@@ -8,7 +8,10 @@ use std::{
 
 use base::text::quoted;
 
-use super::{DNS_PORT, Denial, DomainRule, Judge, Policy, PortRange, Protocol, Route, WEB_PORTS};
+use super::{
+    DNS_PORT, Denial, DomainRule, Grant, HTTPS_PORT, Judge, Policy, PortRange, Protocol, Route, Verdict,
+    WEB_PORTS,
+};
 
 const SCHEMES: [(&str, Protocol, Option<u16>); 8] = [
     ("http", Protocol::Tcp, Some(80)),
@@ -27,6 +30,8 @@ pub struct Destination {
     pub address: Option<IpAddr>,
     pub protocol: Protocol,
     pub port: u16,
+    /// A URL's path and query.
+    pub target: String,
 }
 
 impl FromStr for Destination {
@@ -57,13 +62,16 @@ impl FromStr for Destination {
             }
             None => (authority, usual_port.ok_or_else(|| format!("{} needs a port", quoted(text)))?),
         };
+        let as_written = text.trim().split_once("://").map_or(text.trim(), |(_, rest)| rest);
+        let after_the_host = as_written.split('#').next().and_then(|rest| rest.split_once('/'));
+        let target = format!("/{}", after_the_host.unwrap_or_default().1);
         if let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            return Ok(Self { name: None, address: Some(address.to_canonical()), protocol, port });
+            return Ok(Self { name: None, address: Some(address.to_canonical()), protocol, port, target });
         }
         let name =
             host.parse::<DomainRule>().ok().map(|name| name.to_string()).filter(|name| !name.contains('*'));
         let name = name.ok_or_else(|| format!("{} is not one host's name or address", quoted(host)))?;
-        Ok(Self { name: Some(name), address: None, protocol, port })
+        Ok(Self { name: Some(name), address: None, protocol, port, target })
     }
 }
 
@@ -79,27 +87,33 @@ impl fmt::Display for Destination {
 }
 
 impl Destination {
-    /// The client looks the name up, if there is one, and connects. A name with no address is taken
-    /// to have a public one that no CIDR rule covers. The answer is never [`Route::ByName`].
-    pub fn route(&self, judge: Judge<'_>) -> Route {
-        let looked_up = self.name.as_deref().map(|name| judge.lookup(name));
+    /// The client looks the name up, if there is one, connects, and on a port of the web sends a request. A name with
+    /// no address is taken to have a public one that no CIDR rule covers. `None` for the sandbox's own DNS.
+    pub fn verdict(&self, judge: Judge<'_>, method: &str) -> Option<Verdict> {
+        let (name, service) = (self.name.as_deref(), (self.protocol, self.port));
+        let looked_up = name.map(|name| judge.lookup(name));
+        let of_the_node =
+            name.filter(|name| judge.names_the_node(name)).and(judge.site.gateway.first().copied());
         let is_strict = matches!(judge.policy, Policy::Strict { .. });
-        Route::Decided(match (looked_up, self.address, self.protocol, self.port) {
+        let by_name = match (looked_up, self.address.or(of_the_node), name, service) {
             (Some(Err(denial)), ..) => Err(denial),
-            (_, Some(to), protocol, port) => match (judge.packet(to, Some((protocol, port))), &self.name) {
-                (Route::ByName, Some(name)) => judge.named(name, to, port),
-                (Route::ByName, None) => Err(Denial::NoName),
-                (route, _) => return route,
+            (_, Some(to), ..) => match (judge.packet(to, Some(service)), name) {
+                (Route::ControlledDns, _) => return None,
+                (Route::Decided(verdict), _) => return Some(verdict),
+                (Route::ToNode, _) => return Some(Ok(Grant::node_port(self.port))),
+                (Route::ByName | Route::ByAddress, Some(name)) => judge.named(name, to, self.port),
+                (Route::ByName | Route::ByAddress, None) => Err(Denial::NoName),
             },
-            (.., DNS_PORT) => return Route::ControlledDns,
-            (.., Protocol::Udp, 443) if is_strict => Err(Denial::Quic),
-            (.., protocol, port)
-                if is_strict && (protocol == Protocol::Udp || !WEB_PORTS.contains(&port)) =>
-            {
-                Err(Denial::NoRule)
-            }
+            (.., (_, DNS_PORT)) => return None,
+            (.., (Protocol::Udp, HTTPS_PORT)) if is_strict => Err(Denial::Quic),
+            (.., (Protocol::Udp, _)) if is_strict => Err(Denial::NoRule),
+            (_, _, Some(name), _) if is_strict => judge.name_at_port(name, self.port),
             (looked_up, ..) => looked_up.unwrap_or(Err(Denial::NoName)),
-        })
+        };
+        let request = name
+            .filter(|_| WEB_PORTS.contains(&self.port))
+            .and_then(|name| judge.request(name, method, &self.target));
+        Some(by_name.and_then(|grant| request.unwrap_or(Ok(grant))))
     }
 }
 

@@ -1,4 +1,4 @@
-//! One domain rule: a name, or `*.` and a name.
+//! One domain rule: a name, or `*.` and a name, and perhaps a port.
 
 use std::{fmt, str::FromStr};
 
@@ -6,7 +6,7 @@ use base::text::quoted;
 use idna::uts46::{AsciiDenyList, DnsLength, Hyphens, Uts46};
 use serde::{Deserialize, Serialize};
 
-use super::WEB_PORTS;
+use super::{DNS_PORT, WEB_PORTS, text::stored_as_text};
 
 /// Held as lower-case ASCII, with international names in Punycode.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,6 +20,25 @@ impl DomainRule {
             Some(suffix) => name.len() > suffix.len() && name.ends_with(suffix),
             None => name == self.0,
         }
+    }
+
+    /// `None` for a wildcard.
+    pub fn exact(&self) -> Option<&str> {
+        (!self.0.starts_with('*')).then_some(&self.0)
+    }
+
+    /// Without any `*.`.
+    pub fn base(&self) -> &str {
+        self.0.trim_start_matches("*.")
+    }
+
+    /// Whether it matches every name that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.matches(&other.0)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.covers(other) || other.covers(self)
     }
 }
 
@@ -48,14 +67,6 @@ impl FromStr for DomainRule {
             || name.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
         {
             return invalid(an_address);
-        }
-        if name
-            .rsplit_once(':')
-            .is_some_and(|(_, port)| port.parse().is_ok_and(|port| !WEB_PORTS.contains(&port)))
-        {
-            return invalid(
-                "it grants ports 80 and 443 only; for another, give the name alone and add a CIDR rule",
-            );
         }
         if name.contains(['/', ':', '@', '?', '#']) {
             return invalid("give the name alone, with no scheme, port or path");
@@ -100,6 +111,55 @@ impl fmt::Display for DomainRule {
     }
 }
 
+/// `NAME`, which grants the web's two ports, or `NAME:PORT`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct NameRule {
+    pub domain: DomainRule,
+    pub port: Option<u16>,
+}
+
+stored_as_text!(NameRule);
+
+impl NameRule {
+    pub fn ports(&self) -> &[u16] {
+        self.port.as_ref().map_or(&WEB_PORTS, std::slice::from_ref)
+    }
+}
+
+impl From<DomainRule> for NameRule {
+    fn from(domain: DomainRule) -> Self {
+        Self { domain, port: None }
+    }
+}
+
+/// One TCP port that a rule can grant by a name, or on the node.
+pub fn one_port(text: &str) -> Result<u16, String> {
+    match text.trim().parse() {
+        Ok(DNS_PORT) => Err(format!("port {DNS_PORT} always goes to the sandbox's own DNS")),
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!("{} is not one port from 1 to 65535", quoted(text))),
+    }
+}
+
+impl FromStr for NameRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':').filter(|(_, port)| !port.contains([':', '/', '@'])) {
+            Some((name, port)) => Ok(Self { domain: name.parse()?, port: Some(one_port(port)?) }),
+            None => text.parse::<DomainRule>().map(Self::from),
+        }
+    }
+}
+
+impl fmt::Display for NameRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.domain.fmt(f)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,6 +174,21 @@ mod tests {
             ("localhost", "localhost"),
         ] {
             assert_eq!(text.parse::<DomainRule>().unwrap().to_string(), rule);
+        }
+    }
+
+    #[test]
+    fn a_name_may_have_one_port() {
+        assert_eq!(" DB.test. : 5432".parse::<NameRule>().unwrap().to_string(), "db.test:5432");
+        for (text, cause) in [
+            ("db.test:53", "own DNS"),
+            ("db.test:0", "not one port"),
+            ("db.test:1-2", "not one port"),
+            ("192.0.2.1:22", "CIDR rule"),
+            ("2001:db8::1", "CIDR rule"),
+            ("https://db.test:22", "no scheme"),
+        ] {
+            assert!(text.parse::<NameRule>().unwrap_err().contains(cause), "{text}");
         }
     }
 

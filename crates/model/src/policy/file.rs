@@ -1,11 +1,21 @@
-//! Policy files: the wire's `NetworkEgressPolicy`, written as TOML or JSON.
+//! Policy files: the wire's `NetworkEgressPolicy` and holdfast's own rules, written as TOML or JSON.
 
 use base::document::{InputError, Node};
 
-use super::{CidrRule, Policy, PortRange};
+use super::{CidrRule, Extended, Policy, PortRange, one_port};
+
+const STRICT_KEYS: [&str; 6] = [
+    "allowed_domains",
+    "allowed_cidrs",
+    "private_domains",
+    "allowed_node_ports",
+    "allowed_requests",
+    "injected_headers",
+];
 
 pub fn read(root: &Node) -> Result<Policy, InputError> {
-    const KEYS: [&str; 5] = ["strict", "dns_deny", "allowed_domains", "allowed_cidrs", "denied_domains"];
+    let [a, b, c, d, e, f] = STRICT_KEYS;
+    let keys = ["strict", "dns_deny", "denied_domains", a, b, c, d, e, f];
     for (key, node) in root.entries()? {
         match key.to_lowercase().replace(['_', '-'], "").as_str() {
             "unrestricted" => {
@@ -16,15 +26,14 @@ pub fn read(root: &Node) -> Result<Policy, InputError> {
         }
     }
     // Each list belongs to one kind of policy, so the table around it may be left out.
-    match fields(root, KEYS)? {
-        [Some(table), None, None, None, None] => strict(table),
-        [None, Some(table), None, None, None] => dns_deny(table),
-        [None, None, None, None, Some(_)] => dns_deny(root),
+    let [strict_table, deny_table, denied, allowed @ ..] = fields(root, keys)?;
+    match [strict_table, deny_table, denied, allowed.into_iter().flatten().next()] {
+        [Some(table), None, None, None] => strict(table),
+        [None, Some(table), None, None] => dns_deny(table),
+        [None, None, Some(_), None] => dns_deny(root),
         // An empty file may be a failed download, so it does not get to mean "unrestricted".
-        [None, None, None, None, None] => {
-            Err(root.error("the file holds no policy; write [strict] or [dns_deny]"))
-        }
-        [None, None, _, _, None] => strict(root),
+        [None, None, None, None] => Err(root.error("the file holds no policy; write [strict] or [dns_deny]")),
+        [None, None, None, Some(_)] => strict(root),
         _ => {
             Err(root
                 .error("a policy is either [strict] or [dns_deny], with all of its rules under that heading"))
@@ -33,18 +42,25 @@ pub fn read(root: &Node) -> Result<Policy, InputError> {
 }
 
 fn strict(table: &Node) -> Result<Policy, InputError> {
-    let [domains, cidrs] = fields(table, ["allowed_domains", "allowed_cidrs"])?;
+    let [domains, cidrs, private, node_ports, requests, headers] = fields(table, STRICT_KEYS)?;
     let cidrs = cidrs.map_or(&[][..], Node::items).iter().map(cidr_rule).collect::<Result<_, _>>()?;
-    Policy::strict(domain_rules(domains)?, cidrs).map_err(|cause| table.error(cause))
+    let rules = Extended {
+        domains: each(domains, str::parse)?,
+        private: each(private, str::parse)?,
+        node_ports: each(node_ports, one_port)?,
+        requests: each(requests, str::parse)?,
+        headers: each(headers, str::parse)?,
+    };
+    Policy::with_rules(cidrs, rules).map_err(|cause| table.error(cause))
 }
 
 fn dns_deny(table: &Node) -> Result<Policy, InputError> {
     let [domains] = fields(table, ["denied_domains"])?;
-    Policy::dns_deny(domain_rules(domains)?).map_err(|cause| table.error(cause))
+    Policy::dns_deny(each(domains, str::parse)?).map_err(|cause| table.error(cause))
 }
 
-fn domain_rules(list: Option<&Node>) -> Result<Vec<super::DomainRule>, InputError> {
-    list.map_or(&[][..], Node::items).iter().map(|item| item.read(str::parse)).collect()
+fn each<T>(list: Option<&Node>, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, InputError> {
+    list.map_or(&[][..], Node::items).iter().map(|item| item.read(parse)).collect()
 }
 
 fn cidr_rule(node: &Node) -> Result<CidrRule, InputError> {

@@ -8,7 +8,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{DNS_PORT, DomainRule, Policy, Protocol, WEB_PORTS, address};
+use super::{DNS_PORT, DomainRule, HTTPS_PORT, Policy, Protocol, WEB_PORTS, address, path::Path};
+
+/// In a sandbox that has node ports, this leads to the node's loopback.
+pub const NODE_NAME: &str = "host.holdfast.internal";
 
 /// A variant's name is its stable code. The text is for people, and may change.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
@@ -25,14 +28,16 @@ pub enum Denial {
     #[error("the name does not resolve to this address")]
     WrongAddress,
     #[error(
-        "the address is private; add a CIDR rule for it, or set network.allow_private_addresses on the node"
+        "the address is private; add --allow-private for the name or a CIDR rule for the address, or set network.allow_private_addresses on the node"
     )]
     PrivateAddress,
     #[error("the address is in a protected range, which no policy can open")]
     ProtectedAddress,
-    #[error("the address is the node's or a sandbox's, which no policy can open")]
+    #[error("the address is the node's or a sandbox's; only --allow-node-port opens a port of the node")]
     NodeAddress,
-    #[error("no CIDR rule grants this address and port, and domain rules grant only TCP 80 and 443")]
+    #[error(
+        "no CIDR rule grants this address and port, and a domain rule grants only TCP 80 and 443 unless it is NAME:PORT"
+    )]
     NoRule,
     #[error("QUIC cannot be checked against domain rules; clients fall back to TCP")]
     Quic,
@@ -46,6 +51,20 @@ pub enum Denial {
     TooManyQueries,
     #[error("the sandbox's unfinished requests fill network.max_buffered")]
     TooMuchBuffered,
+    #[error("the sandbox is over network.max_new_connections_per_second")]
+    TooManyNewConnections,
+    #[error(
+        "the sandbox is at its limit of network.max_decrypted_connections, or has 256 requests under way on them"
+    )]
+    TooMuchDecrypted,
+    #[error("no request rule allows it; the rules for this name are: {0}")]
+    RequestNotAllowed(String),
+    #[error(
+        "the name has request rules, so it needs a connection of its own, in TLS or HTTP/1, that was opened under them"
+    )]
+    NotInspected,
+    #[error("the request is for another host than its connection was opened for")]
+    WrongHost,
 }
 
 impl Denial {
@@ -62,6 +81,12 @@ pub enum Grant {
     ByDefault,
 }
 
+impl Grant {
+    pub fn node_port(port: u16) -> Self {
+        Self::Rule(format!("node port {port}"))
+    }
+}
+
 pub type Verdict = Result<Grant, Denial>;
 
 /// What the gateway does with the first packet of a connection.
@@ -70,6 +95,10 @@ pub enum Route {
     ControlledDns,
     /// To egressd, which decides by the name in the request.
     ByName,
+    /// To egressd, which decides by the names that the sandbox got this address for.
+    ByAddress,
+    /// To egressd, which passes it on to the node.
+    ToNode,
     Decided(Verdict),
 }
 
@@ -80,6 +109,14 @@ pub struct Site {
     pub own: Vec<IpNet>,
     pub test_target: Vec<IpAddr>,
     pub allow_private_addresses: bool,
+    /// What [`NODE_NAME`] resolves to.
+    #[serde(default)]
+    pub gateway: Vec<IpAddr>,
+    #[serde(default)]
+    pub node_addresses: Vec<IpAddr>,
+    /// Those that a policy may open.
+    #[serde(default)]
+    pub node_ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy)]
@@ -97,13 +134,19 @@ impl Judge<'_> {
         match self.policy {
             Policy::Unrestricted => Ok(Grant::ByDefault),
             Policy::DenyAll => Err(Denial::DenyAll),
-            Policy::Strict { domains, .. } => {
-                listed(domains).map(|rule| Grant::Rule(rule.to_string())).ok_or(Denial::NameNotAllowed)
+            Policy::Strict { .. } if self.names_the_node(name) => Ok(Grant::Rule("node ports".into())),
+            Policy::Strict { .. } => {
+                let found = self.policy.names().find(|named| named.domain.matches(name));
+                found.map(|named| Grant::Rule(named.rule.to_string())).ok_or(Denial::NameNotAllowed)
             }
             Policy::DnsDeny { domains } => {
                 listed(domains).map_or(Ok(Grant::ByDefault), |rule| Err(Denial::NameDenied(rule)))
             }
         }
+    }
+
+    pub fn names_the_node(&self, name: &str) -> bool {
+        name == NODE_NAME && !self.policy.extended().node_ports.is_empty()
     }
 
     /// `service` is absent for protocols that have no ports, such as ICMP.
@@ -114,19 +157,24 @@ impl Judge<'_> {
         if matches!(service, Some((_, DNS_PORT))) {
             return Route::ControlledDns;
         }
+        if matches!(service, Some((Protocol::Tcp, port)) if self.is_node_port(to, port)) {
+            return Route::ToNode;
+        }
         if let Err(denial) = self.is_open(to) {
             return Route::Decided(Err(denial));
         }
-        let Policy::Strict { domains, cidrs } = self.policy else {
+        let Policy::Strict { cidrs, .. } = self.policy else {
             return Route::Decided(Ok(Grant::ByDefault));
         };
         let rule = service
             .and_then(|(protocol, port)| cidrs.iter().find_map(|rule| rule.granting(to, protocol, port)));
+        let is_named = |port| self.policy.names().any(|named| named.ports.contains(&port));
         Route::Decided(match (rule, service) {
             (Some(rule), _) => Ok(Grant::Rule(rule.to_string())),
-            _ if domains.is_empty() => Err(Denial::NoRule),
-            (_, Some((Protocol::Tcp, port))) if WEB_PORTS.contains(&port) => return Route::ByName,
-            (_, Some((Protocol::Udp, 443))) => Err(Denial::Quic),
+            (_, Some((Protocol::Tcp, port))) if is_named(port) => {
+                return if WEB_PORTS.contains(&port) { Route::ByName } else { Route::ByAddress };
+            }
+            (_, Some((Protocol::Udp, HTTPS_PORT))) if is_named(HTTPS_PORT) => Err(Denial::Quic),
             _ => Err(Denial::NoRule),
         })
     }
@@ -134,15 +182,59 @@ impl Judge<'_> {
     /// For a connection that names its host. That `to` is the name's address is for the caller to check.
     pub fn named(&self, name: &str, to: IpAddr, port: u16) -> Verdict {
         match self.packet(to, Some((Protocol::Tcp, port))) {
-            Route::ByName => {}
+            Route::ByName | Route::ByAddress => {}
             Route::Decided(verdict) => return verdict,
+            Route::ToNode => return Ok(Grant::node_port(port)),
             Route::ControlledDns => return Err(Denial::NoRule),
         }
-        let grant = self.lookup(name)?;
-        if address::is_private(to) && !self.site.allow_private_addresses && !self.is_target(to) {
+        let grant = self.name_at_port(name, port)?;
+        let may_be_private = || {
+            self.site.allow_private_addresses
+                || self.policy.extended().private.iter().any(|rule| rule.matches(name))
+        };
+        if address::is_private(to) && !may_be_private() && !self.is_target(to) {
             return Err(Denial::PrivateAddress);
         }
         Ok(grant)
+    }
+
+    /// Under a strict policy, and whatever the name's address.
+    pub(super) fn name_at_port(&self, name: &str, port: u16) -> Verdict {
+        match self.policy.names().find(|named| named.ports.contains(&port) && named.domain.matches(name)) {
+            Some(named) => Ok(Grant::Rule(named.rule.to_string())),
+            None => self.lookup(name).and(Err(Denial::NoRule)),
+        }
+    }
+
+    /// For a request on a connection that is allowed. `target` is its path and its query, as they were
+    /// sent. `None` if no request rule is for this name.
+    pub fn request(&self, name: &str, method: &str, target: &str) -> Option<Verdict> {
+        let rules = self.policy.extended().requests.iter().filter(|rule| rule.domain.matches(name));
+        rules.clone().next()?;
+        let judge = |method: &str, path: &str| {
+            let path = Path::read(path);
+            match rules.clone().find(|rule| rule.allows(method, path.as_ref().ok())) {
+                Some(rule) => Ok(Grant::Rule(rule.to_string())),
+                None => Err(path.map_or_else(Denial::Malformed, |_| {
+                    Denial::RequestNotAllowed(
+                        rules.clone().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+                    )
+                })),
+            }
+        };
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        // git shows the text of a refusal only for this, the first request of a push.
+        let push = path.strip_suffix("/info/refs").filter(|_| query == "service=git-receive-pack");
+        let pushed = push.map(|repository| judge("POST", &format!("{repository}/git-receive-pack")));
+        Some(pushed.transpose().and_then(|_| judge(method, path)))
+    }
+
+    fn is_node_port(&self, to: IpAddr, port: u16) -> bool {
+        let Site { gateway, node_addresses, node_ports, .. } = self.site;
+        self.policy.extended().node_ports.contains(&port)
+            && node_ports.contains(&port)
+            && (gateway.contains(&to) || node_addresses.contains(&to))
+            && !address::is_protected(to)
     }
 
     fn is_target(&self, to: IpAddr) -> bool {
@@ -168,7 +260,13 @@ mod tests {
 
     fn site() -> Site {
         let own = ["192.0.2.9/32", "198.18.0.0/24", "2001:db8::9/128"].map(|range| range.parse().unwrap());
-        Site { own: own.into(), test_target: vec![[198, 18, 0, 6].into()], allow_private_addresses: false }
+        Site {
+            own: own.into(),
+            test_target: vec![[198, 18, 0, 6].into()],
+            node_addresses: vec![[192, 0, 2, 9].into()],
+            node_ports: vec![8000],
+            ..Site::default()
+        }
     }
 
     fn strict(cidrs: &[&str]) -> Policy {
@@ -210,6 +308,52 @@ mod tests {
         let site = Site { allow_private_addresses: true, ..site() };
         for to in ["192.0.2.9", "198.18.0.6", "2001:db8::9"] {
             assert_eq!(named(&strict(&[]), &site, "api.test", to), Err(Denial::NodeAddress), "{to}");
+        }
+    }
+
+    fn from_file(text: &str) -> Policy {
+        super::super::file::read(&base::document::Node::parse("p", text).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_port_and_a_private_address_are_for_their_own_name() {
+        let policy = from_file(
+            "allowed_domains = ['db.test:5432', 'web.test', 'far.test:5432']\nprivate_domains = ['db.test']\n\
+             allowed_node_ports = [8000, 8001]",
+        );
+        let judge = Judge { policy: &policy, site: &site(), sees_target: false };
+        for (name, to, port, denial) in [
+            ("db.test", "10.0.0.1", 5432, None),
+            ("far.test", "10.0.0.1", 5432, Some(Denial::PrivateAddress)),
+            ("db.test", "198.51.100.1", 443, Some(Denial::NoRule)),
+            ("web.test", "198.51.100.1", 5432, Some(Denial::NoRule)),
+            ("db.test", "192.0.2.9", 5432, Some(Denial::NodeAddress)),
+            ("", "192.0.2.9", 8000, None),
+            ("", "192.0.2.9", 8001, Some(Denial::NodeAddress)),
+            ("", "198.18.0.7", 8000, Some(Denial::NodeAddress)),
+        ] {
+            assert_eq!(judge.named(name, to.parse().unwrap(), port).err(), denial, "{name} {to} {port}");
+        }
+    }
+
+    #[test]
+    fn request_rules_hold_whatever_the_domain_rules_say() {
+        let policy = from_file(
+            "allowed_domains = ['*.test']\nallowed_requests = ['GET git.test', 'POST git.test/*/git-upload-pack']",
+        );
+        let judge = Judge { policy: &policy, site: &site(), sees_target: false };
+        assert_eq!(judge.request("other.test", "PUT", "/"), None);
+        for (method, target, code) in [
+            ("HEAD", "/a//b", None),
+            ("GET", "/r/info/refs?service=git-upload-pack", None),
+            ("POST", "/r/git-upload-pack", None),
+            ("GET", "/r/info/refs?service=git-receive-pack", Some("REQUEST_NOT_ALLOWED")),
+            ("POST", "/r/git-receive-pack?/git-upload-pack", Some("REQUEST_NOT_ALLOWED")),
+            ("get", "/", Some("REQUEST_NOT_ALLOWED")),
+            ("POST", "/r/../git-upload-pack", Some("MALFORMED")),
+        ] {
+            let verdict = judge.request("git.test", method, target).unwrap();
+            assert_eq!(verdict.err().map(|denial| denial.code()), code, "{method} {target}");
         }
     }
 

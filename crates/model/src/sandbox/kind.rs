@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::outbox::Outbox;
-use crate::{dialect::Dialect, image::Image};
+use crate::{dialect::Dialect, image::Image, policy::Policy};
 
 /// An image, resolved once, that sandboxes are started from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ pub struct Environment {
     /// Whose limits its runs get, unless they give their own.
     #[serde(default)]
     pub template: Option<String>,
+    /// The id of the secret that its image, and those that its runs mount, are pulled with.
+    #[serde(default)]
+    pub login: Option<String>,
 }
 
 /// The part of a record that only an allocation has.
@@ -34,6 +37,9 @@ pub struct Allocation {
     pub deleted: bool,
     pub output_expires_ms: Option<u64>,
     pub outbox: Outbox,
+    /// The one that its control plane gave it, once that has been narrowed here.
+    #[serde(default)]
+    pub first_policy: Option<Policy>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

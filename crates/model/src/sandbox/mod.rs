@@ -7,6 +7,7 @@ pub mod mounts;
 pub mod outbox;
 pub mod outputs;
 mod phase;
+pub mod ports;
 mod record;
 pub mod retention;
 mod setup;
@@ -20,7 +21,8 @@ pub use phase::{Diagnostic, EndReason, Ending, Phase, Processes};
 pub use record::Record;
 pub use setup::Setup;
 pub use spec::{
-    Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Request, SYSTEM_PATH, Spec, check_command,
+    Amounts, DEFAULT_SECRET_MODE, Handover, MAX_SECRET_BYTES, Payload, Request, SYSTEM_PATH, Spec,
+    check_command,
 };
 pub use usage::Usage;
 pub use verdict::{BootFault, Exit};

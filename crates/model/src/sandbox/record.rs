@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Allocation, EndReason, Ending, Environment, Kind, Phase, Spec, mounts::Mount, outbox::Notice};
 use crate::{
-    capability::{Reason, audit_schedule::Trouble},
+    capability::{Platform, Reason, audit_schedule::Trouble},
     config::ControlPlane,
     dialect::Dialect,
     image::Image,
     network::Attachment,
+    policy::Policy,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +92,24 @@ impl Record {
             cgroup: pooled.cgroup.clone(),
             version: pooled.version + 1,
             ..self
+        }
+    }
+
+    /// For a sandbox that has a link.
+    pub fn change_policy(&mut self, policy: Policy) {
+        if let Some(port) = &mut self.port {
+            (port.policy, port.revision) = (policy.clone(), port.revision.saturating_add(1));
+        }
+        let before = std::mem::replace(&mut self.spec.request.policy, policy);
+        self.allocation_mut().map(|allocation| allocation.first_policy.get_or_insert(before));
+    }
+
+    /// The capability that holds its link to its policy.
+    pub fn egress_capability(&self) -> Option<Platform> {
+        match self.port.as_ref()?.policy {
+            Policy::Strict { .. } | Policy::DenyAll => Some(Platform::StrictEgress),
+            Policy::DnsDeny { .. } => Some(Platform::DnsPolicy),
+            Policy::Unrestricted => None,
         }
     }
 

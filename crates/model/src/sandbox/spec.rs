@@ -6,14 +6,18 @@ use base::{quantity::format_bytes, text::quoted};
 use guest::protocol::{SecretFile, Size, Workload};
 use serde::{Deserialize, Serialize};
 
-use super::{Lifetime, Setup, mounts, outputs::Declared};
+use super::{
+    Lifetime, Setup, mounts,
+    outputs::Declared,
+    ports::{Forward, MAX_PUBLISHED},
+};
 use crate::{
     capability::{Extension, Key, Platform, admission::Resources},
     cgroup,
     config::{self, MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT},
     image::{Format, Image},
     name::check_name,
-    policy::Policy,
+    policy::{HeaderValues, Policy},
 };
 
 const DEFAULT_CPU_REQUEST_MILLI: u64 = 500;
@@ -98,6 +102,9 @@ pub struct Request {
     /// For a self-test, which has no image: the snapshots whose layers it is on.
     #[serde(default)]
     pub test_layers: Vec<String>,
+    /// The agent listens on these for as long as it runs.
+    #[serde(default)]
+    pub published: Vec<Forward>,
 }
 
 /// What goes to the workload and is never stored. It has no `Debug`, so it cannot be logged.
@@ -105,8 +112,17 @@ pub struct Request {
 pub struct Handover {
     pub secret_env: BTreeMap<String, String>,
     pub secret_files: Vec<SecretFile>,
+    pub header_values: HeaderValues,
     pub has_input: bool,
     pub terminal: Option<Size>,
+}
+
+/// What a sandbox is given at its start. It is never stored.
+#[derive(Clone)]
+pub struct Payload {
+    pub workload: Workload,
+    /// These go to egressd, and not into the sandbox.
+    pub header_values: HeaderValues,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,6 +159,9 @@ impl Spec {
         }
         if request.host_network && request.policy != Policy::Unrestricted {
             return Err("no egress policy can hold on the host's network".into());
+        }
+        if request.published.len() > MAX_PUBLISHED {
+            return Err(format!("at most {MAX_PUBLISHED} ports can be published"));
         }
         let at_least = |name: &str, limit: Option<u64>, least: u64| match limit {
             Some(limit) if limit < least => Err(format!(
@@ -198,7 +217,7 @@ impl Spec {
         self.storage_limit = self.storage_limit.map(|limit| limit.min(most));
     }
 
-    /// Whether it is on the bridge.
+    /// Whether it is to be put on the bridge. One that becomes deny-all later stays there.
     pub fn has_link(&self) -> bool {
         self.request.policy != Policy::DenyAll && !self.request.host_network
     }
@@ -248,8 +267,10 @@ impl Spec {
         format!("/{}", default.unwrap_or(&self.request.cwd).trim_start_matches('/'))
     }
 
-    pub fn workload(&self, image: Option<&Image>, handover: Handover) -> Result<Workload, String> {
-        let Handover { secret_env, secret_files, has_input, terminal } = handover;
+    pub fn payload(&self, image: Option<&Image>, handover: Handover) -> Result<Payload, String> {
+        let Handover { secret_env, secret_files, header_values, has_input, terminal } = handover;
+        let header_values =
+            header_values.complete(&self.request.policy.extended().headers, &HeaderValues::default())?;
         check_command(&[], &secret_env, "", "")?;
         if secret_files.iter().map(|file| file.content.0.len()).sum::<usize>() > MAX_SECRET_BYTES {
             return Err("the secret files are over the limit of 1 MiB in all".into());
@@ -266,7 +287,7 @@ impl Spec {
         }
         let mut env = BTreeMap::from([("PATH".to_owned(), SYSTEM_PATH.to_owned())]);
         env.extend(image.env.into_iter().chain(request.env.clone()).chain(secret_env));
-        Ok(Workload {
+        let workload = Workload {
             argv,
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             cwd,
@@ -274,7 +295,8 @@ impl Spec {
             has_input,
             terminal,
             secret_files,
-        })
+        };
+        Ok(Payload { workload, header_values })
     }
 }
 
@@ -384,8 +406,9 @@ mod tests {
             let argv = argv.iter().map(|word| word.to_string()).collect();
             spec(Request { argv, keep_entrypoint, ..Request::default() })
                 .unwrap()
-                .workload(Some(&image), Handover::default())
+                .payload(Some(&image), Handover::default())
                 .unwrap()
+                .workload
                 .argv
                 .join(" ")
         };

@@ -6,12 +6,11 @@ use std::sync::{
 };
 
 use base::lock;
-use guest::protocol::Workload;
 use model::{
     capability::admission::{self, Refusal, Room},
     config::Config,
     image::Format,
-    sandbox::{Kind, Record, Spec},
+    sandbox::{Kind, Payload, Record, Spec},
 };
 use tokio::sync::oneshot;
 
@@ -139,7 +138,7 @@ impl Decider {
     pub fn decide(
         &self,
         order: &Order,
-        workload: Option<Workload>,
+        payload: Option<Payload>,
         facts: &Facts,
     ) -> Result<Decision, CreateError> {
         let (host, request) = (&self.drivers.host, order.request.clone());
@@ -168,7 +167,7 @@ impl Decider {
         }
 
         let ((answer, answered), is_guarded) = (oneshot::channel(), matches!(record.kind, Kind::User(_)));
-        let (handoff, basis) = (Handoff { workload, answer }, Basis::new(&facts.snapshot, facts.link));
+        let (handoff, basis) = (Handoff { payload, answer }, Basis::new(&facts.snapshot, facts.link));
         let pooled = record.is_listed().then(|| self.find_pooled(&record, &basis)).flatten();
         let sandbox = match pooled {
             Some(pooled) => {

@@ -15,11 +15,10 @@ use std::{
 use anyhow::{Result, ensure};
 pub use decision::Placed;
 use decision::{Decider, Decision};
-use guest::protocol::Workload;
 use model::{
     capability::admission::{Refusal, Room},
     config::Config,
-    sandbox::{EndReason, Kind, Record, Spec},
+    sandbox::{EndReason, Kind, Payload, Record, Spec},
 };
 pub use order::{CreateError, Order};
 use room::Shortfall;
@@ -41,7 +40,7 @@ const URGENT_QUEUE: usize = 64;
 
 struct Request {
     order: Arc<Order>,
-    workload: Option<Workload>,
+    payload: Option<Payload>,
     facts: Facts,
     decision: oneshot::Sender<Result<Decision, CreateError>>,
 }
@@ -79,8 +78,8 @@ async fn serve(
         match message {
             Message::Admit(request) if request.decision.is_closed() => {}
             Message::Admit(request) => {
-                let Request { order, workload, facts, decision } = *request;
-                decision.send(decider.decide(&order, workload, &facts)).ok();
+                let Request { order, payload, facts, decision } = *request;
+                decision.send(decider.decide(&order, payload, &facts)).ok();
             }
             Message::Barrier(done) => _ = done.send(()),
             Message::DismissPool(pool) => decider.dismiss_pool(pool.as_deref()),
@@ -147,8 +146,8 @@ impl Admission {
         order.spec.request.has_secret_env |= !handover.secret_env.is_empty();
         let image = order.environment().map(|environment| &environment.image);
         let has_workload = !matches!(order.kind, Kind::Pool(_));
-        let workload = has_workload.then(|| order.spec.workload(image, handover)).transpose();
-        let (workload, order) = (workload.map_err(CreateError::Invalid)?, Arc::new(order));
+        let payload = has_workload.then(|| order.spec.payload(image, handover)).transpose();
+        let (payload, order) = (payload.map_err(CreateError::Invalid)?, Arc::new(order));
         let mut may_make_room = !is_own;
         // Each further round follows a pooled sandbox's end, another request's, or the one making of room.
         loop {
@@ -158,9 +157,9 @@ impl Admission {
                 None => queue.clone().reserve_owned().await.map_err(|_| CreateError::Closed)?,
             };
             let (facts, (decision, decided)) = (host.facts(is_own).await??, oneshot::channel());
-            let (order, workload) = (order.clone(), workload.clone());
+            let (order, payload) = (order.clone(), payload.clone());
             let wanted_bytes = order.spec.charge.ephemeral_storage_bytes;
-            place.send(Message::Admit(Box::new(Request { order, workload, facts, decision })));
+            place.send(Message::Admit(Box::new(Request { order, payload, facts, decision })));
             match decided.await.map_err(|_| CreateError::Closed)?? {
                 Decision::Admitted(placed, answer) => match answer.await {
                     Ok(Answer::Recorded) => return Ok(placed),

@@ -59,6 +59,7 @@ fn environment() -> Environment {
         image,
         created_ms: 0,
         dialect,
+        login: None,
         template: None,
     }
 }

@@ -7,14 +7,13 @@ use std::{
 
 use base::{Fault, lock};
 use futures_util::{StreamExt, stream};
-use guest::protocol::Workload;
 use model::{
     capability::{
         Finding, Identity, Ledger, Now, Platform, RuntimeIdentity, Snapshot,
         admission::{Refusal, Resources},
         audit_schedule::Doubt,
     },
-    sandbox::{Ending, Exit, Processes, Record},
+    sandbox::{Ending, Exit, Payload, Processes, Record},
 };
 use runtime::{Budget, shim::Features};
 use tokio::time::sleep;
@@ -160,7 +159,7 @@ impl Host for SimulatedHost {
     }
 
     /// One that fails may have started the workload all the same.
-    async fn start(&self, record: Arc<Record>, _: Workload) -> Result<(), Fault> {
+    async fn start(&self, record: Arc<Record>, _: Payload) -> Result<(), Fault> {
         let (exits_at, loss, only_seems_to_fail) = {
             let mut world = self.world();
             (world.perhaps_soon(4), world.perhaps_soon(5).map(|at| (at, world.rng.bool())), world.rng.bool())

@@ -90,6 +90,7 @@ pub fn step(state: State, event: Event, now: Moment) -> (State, Vec<Effect>) {
             let record = step.edit(Change::Updated);
             (record.started_at, record.spec.lifetime) = (Some(started_at), lifetime);
         }
+        (Event::ChangePolicy(policy), Stage::Watched(_)) => step.edit(Change::Updated).change_policy(policy),
         (Event::Abandon, _) => step.abandon(),
         (Event::Dismiss, _) if step.state.record.is_pooled() => step.kill(),
         (Event::Cue(Cue::Signal), _) => step.signal(),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use base::Fault;
 use model::{
     capability::audit_schedule::{Doubt, Trouble},
+    policy::Policy,
     sandbox::{EndReason, Ending, Lifetime, Processes, Record, outbox::Notice},
 };
 
@@ -73,6 +74,8 @@ pub enum Event {
         started_at: Duration,
         lifetime: Lifetime,
     },
+    /// It is put in force once it has been stored, by whoever asked for it or by the next agent.
+    ChangePolicy(Policy),
     /// The caller that asked for it has gone without learning its id.
     Abandon,
     /// The warm pool is to give up this sandbox.

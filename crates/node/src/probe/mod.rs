@@ -6,6 +6,7 @@
 mod cgroup;
 mod egress;
 mod filestore;
+mod inspection;
 pub mod kvm;
 mod memory;
 mod network;

@@ -8,13 +8,10 @@ use std::{
 };
 
 use base::{Fault, blocking};
-use model::{
-    capability::{Finding, Identity, Key, Platform},
-    snapshot::Feature,
-};
+use model::capability::{Feature, Finding, Identity, Key, Platform};
 
 use super::{
-    egress, memory,
+    egress, inspection, memory,
     provider::{Context, TICK, backoff},
     snapshots, storage,
     trial::CHECK_RUNSC,
@@ -24,17 +21,18 @@ use super::{
 enum Test {
     Of(Platform),
     /// These wait until the node is ready.
-    Snapshot(Feature),
+    Late(Feature),
 }
 
 /// Each test, with the capability that it cannot pass without.
-const TESTS: [(Test, Option<Platform>); 6] = [
+const TESTS: [(Test, Option<Platform>); 7] = [
     (Test::Of(Platform::StorageSelfTest), None),
     (Test::Of(Platform::MemorySelfTest), Some(Platform::MemoryController)),
     (Test::Of(Platform::DnsSelfTest), Some(Platform::NetworkBridge)),
     (Test::Of(Platform::StrictSelfTest), Some(Platform::NetworkBridge)),
-    (Test::Snapshot(Feature::Files), Some(Platform::StorageSelfTest)),
-    (Test::Snapshot(Feature::Memory), Some(Platform::StorageSelfTest)),
+    (Test::Late(Feature::Inspection), Some(Platform::StrictSelfTest)),
+    (Test::Late(Feature::Files), Some(Platform::StorageSelfTest)),
+    (Test::Late(Feature::Memory), Some(Platform::StorageSelfTest)),
 ];
 
 impl Test {
@@ -42,10 +40,10 @@ impl Test {
     fn key(self, context: &Context) -> Option<Key> {
         match self {
             Self::Of(platform) => Some(platform.into()),
-            Self::Snapshot(feature) if context.ledger.snapshot().ready => {
+            Self::Late(feature) if context.ledger.snapshot().ready => {
                 context.machine.config.capability_for(feature).ok().map(Key::Extension)
             }
-            Self::Snapshot(_) => None,
+            Self::Late(_) => None,
         }
     }
 }
@@ -94,6 +92,8 @@ pub async fn run(context: Context) {
                 continue;
             }
 
+            // That one boots no sandbox, and should pass soon after an older egressd has been replaced.
+            let failure = failure.filter(|_| !matches!(which, Test::Late(Feature::Inspection)));
             let in_a_row = failure.map_or(1, |failure| failure.in_a_row.saturating_add(1));
             let Some(identity) = context.stopping.run_until_cancelled(settle_runsc(&context)).await else {
                 break;
@@ -103,7 +103,8 @@ pub async fn run(context: Context) {
                 Test::Of(Platform::MemorySelfTest) => memory::test(&context).await,
                 Test::Of(Platform::StorageSelfTest) => storage::test(&context).await,
                 Test::Of(platform) => egress::test_in_sandbox(&context, platform).await,
-                Test::Snapshot(feature) => snapshots::test(&context, feature).await,
+                Test::Late(Feature::Inspection) => inspection::test(context.clone()).await,
+                Test::Late(feature) => snapshots::test(&context, feature == Feature::Memory).await,
             };
             if matches!(finding, Finding::Proven(_)) {
                 if let Test::Of(_) = which {

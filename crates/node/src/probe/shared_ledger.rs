@@ -34,7 +34,7 @@ impl SharedLedger {
     pub fn new(machine: &Machine) -> Result<Self> {
         let extensions = machine.config.all_extensions().cloned().map(Key::Extension);
         let ledger = Ledger::new(identity(machine, facts::boot_id()?), extensions, clock::uptime())
-            .with_late(machine.config.snapshot_capabilities().map(Key::Extension), clock::uptime());
+            .with_late(machine.config.late_extensions().map(Key::Extension), clock::uptime());
         Ok(Self {
             published: watch::Sender::new(ledger.snapshot(clock::now())),
             ledger: Mutex::new(ledger),

@@ -7,9 +7,8 @@ use base::{Fault, blocking};
 use guest::exercise::{Outcome, Step};
 use image::snapshots::Stored;
 use model::{
-    capability::{Finding, Platform},
+    capability::{Feature, Finding, Platform},
     sandbox::{Amounts, Diagnostic, Request},
-    snapshot::Feature,
 };
 use nix::libc::SIGCONT;
 use runtime::Wish;
@@ -63,11 +62,8 @@ fn prepared() -> Script {
     vec![write("/kept", "source"), done(Step::Remove("/deleted".into()))]
 }
 
-pub async fn test(context: &Context, feature: Feature) -> Finding {
-    let outcome = match feature {
-        Feature::Files => commits(context).await,
-        Feature::Memory => checkpoints(context).await,
-    };
+pub async fn test(context: &Context, with_memory: bool) -> Finding {
+    let outcome = if with_memory { checkpoints(context).await } else { commits(context).await };
     outcome.map_or_else(|finding| finding, |seen| Finding::Proven(seen.into()))
 }
 

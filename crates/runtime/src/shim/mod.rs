@@ -1,6 +1,6 @@
 //! The shim: one small process for each sandbox, outside its cgroup and independent of the agent.
-//! It runs and reaps runsc, and keeps the output, the exit status, the guest helper's channel and
-//! the deadlines of its lease and its timeout. This file is its protocol, and the agent's side of it.
+//! It runs and reaps runsc, and keeps the output, the exit status, the guest helper's channel, egressd's
+//! keys, and the deadlines of its lease and its timeout. This file is its protocol, and the agent's side of it.
 
 mod boot;
 mod process;
@@ -16,6 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 pub use base::features::Features;
 use base::{channel, files};
+use egressd::Keys;
 use guest::protocol::{Workload, feature};
 use host::{cgroup::Group, mount, process::Watch, shortage, tool};
 use model::sandbox::{BootFault, Exit};
@@ -36,7 +37,8 @@ const LEASES: &str = "leases";
 /// Its account says whether an agent had it killed.
 const NOTES_KILLS: &str = "notes-kills";
 pub const TIMEOUTS: &str = "timeouts";
-const FEATURES: [&str; 3] = [LEASES, NOTES_KILLS, TIMEOUTS];
+pub const HOLDS_KEYS: &str = "holds-keys";
+const FEATURES: [&str; 4] = [LEASES, NOTES_KILLS, TIMEOUTS, HOLDS_KEYS];
 
 /// What a shim is started with. The workload is not part of it, and so is never written here.
 /// An agent reads those of older releases too.
@@ -86,7 +88,14 @@ impl Launch {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// As in [`guest::protocol::Message::Trust`].
+#[derive(Serialize, Deserialize)]
+pub struct Trust {
+    pub authority: String,
+    pub others: String,
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 enum Request {
     /// Answered once the helper is up. If the boot fails, the shim ends instead.
@@ -100,6 +109,8 @@ enum Request {
         terminal: Option<(u16, u16)>,
         /// Each with its mode.
         secret_files: Vec<(u32, Vec<u8>)>,
+        #[serde(default)]
+        trust: Option<Trust>,
     },
     /// In place of `Start`, for a shim that was launched to restore.
     Restore,
@@ -122,6 +133,16 @@ enum Request {
     SetTimeout {
         deadline: Option<Duration>,
     },
+    /// Keeps egressd's keys for a revision of the policy, and forgets those from before `oldest`. Needs [`HOLDS_KEYS`].
+    Hold {
+        revision: u32,
+        keys: String,
+        oldest: u32,
+    },
+    /// The latest that are not after this revision.
+    Recall {
+        revision: u32,
+    },
     /// The connection stays open. A byte on it means more output, and its end the shim's.
     Watch,
 }
@@ -138,6 +159,15 @@ pub struct Status {
     /// Its own and, once it has booted, its helper's.
     #[serde(default = "first_features")]
     pub features: Features,
+}
+
+/// What is sent, of which only `Recall`'s caller reads more than the status.
+#[derive(Serialize, Deserialize)]
+struct Reply {
+    #[serde(flatten)]
+    status: Status,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    keys: Option<String>,
 }
 
 /// Those of the first release, which lists none.
@@ -240,10 +270,11 @@ impl Shim {
     pub fn start(
         &self,
         Workload { argv, env, cwd, user, has_input, terminal, secret_files }: Workload,
+        trust: Option<Trust>,
     ) -> Result<()> {
         let terminal = terminal.map(|size| (size.columns, size.rows));
         let secret_files = secret_files.into_iter().map(|file| (file.mode, file.content.0)).collect();
-        let start = Request::Start { argv, env, cwd, user, has_input, terminal, secret_files };
+        let start = Request::Start { argv, env, cwd, user, has_input, terminal, secret_files, trust };
         self.call(&start, BOOT_TIME + ANSWER_TIME).map(drop)
     }
 
@@ -273,6 +304,18 @@ impl Shim {
 
     pub fn set_timeout(&self, deadline: Option<Duration>) -> Result<()> {
         self.call(&Request::SetTimeout { deadline }, ANSWER_TIME).map(drop)
+    }
+
+    pub fn hold(&self, revision: u32, keys: &Keys, oldest: u32) -> Result<()> {
+        self.call(&Request::Hold { revision, keys: serde_json::to_string(keys)?, oldest }, ANSWER_TIME)
+            .map(drop)
+    }
+
+    pub fn recall(&self, revision: u32) -> Result<Option<Keys>> {
+        let called =
+            channel::call::<Reply>(&self.socket(), VERSION, &Request::Recall { revision }, &[], BRIEF_TIME);
+        let keys = called.context("the sandbox's shim")?.0.keys;
+        Ok(keys.as_deref().map(serde_json::from_str).transpose()?)
     }
 
     /// Of a shim whose sandbox has booted.

@@ -1,6 +1,7 @@
 //! The shim process. Its main thread alone kills and reaps; others ask it to by setting the alarm.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{PipeWriter, Write},
     os::{
@@ -25,7 +26,7 @@ use rustix::{
 };
 
 use super::{
-    BOOT_TIME, FEATURES, Features, Launch, Request, Shim, Status, VERSION,
+    BOOT_TIME, FEATURES, Features, Launch, Reply, Request, Shim, Status, Trust, VERSION,
     boot::{self, Boot},
     pump::{self, Pump},
 };
@@ -50,6 +51,8 @@ struct State {
     has_timed_out: bool,
     is_killed: bool,
     is_restoring: bool,
+    /// By the revision of the policy. There are two only during a change.
+    keys: BTreeMap<u32, String>,
 }
 
 struct Shared {
@@ -214,7 +217,11 @@ impl Shared {
         let mut watching = false;
         let answered = channel::answer(&stream, VERSION, |request, fds| {
             watching = matches!(request, Request::Watch);
-            self.obey(request, &fds).map(|()| lock(&self.state).status.clone())
+            let recalled = if let Request::Recall { revision } = request { Some(revision) } else { None };
+            self.obey(request, &fds)?;
+            let state = lock(&self.state);
+            let keys = recalled.and_then(|revision| state.keys.range(..=revision).next_back());
+            Ok(Reply { status: state.status.clone(), keys: keys.map(|(_, keys)| keys.clone()) })
         });
         if watching && answered.is_ok() {
             self.pump.add_watcher(stream);
@@ -233,13 +240,13 @@ impl Shared {
                 );
                 Ok(())
             }
-            Request::Start { argv, env, cwd, user, has_input, terminal, secret_files } => {
+            Request::Start { argv, env, cwd, user, has_input, terminal, secret_files, trust } => {
                 let terminal = terminal.map(|(columns, rows)| Size { columns, rows });
                 let secret_files = secret_files
                     .into_iter()
                     .map(|(mode, content)| SecretFile { mode, content: Bytes(content) })
                     .collect();
-                self.start(Workload { argv, env, cwd, user, has_input, terminal, secret_files })
+                self.start(Workload { argv, env, cwd, user, has_input, terminal, secret_files }, trust)
             }
             Request::Restore => self.restore(),
             Request::Signal { signal } => self.tell(&Message::Signal { signal }, &[]),
@@ -260,7 +267,13 @@ impl Shared {
             }
             Request::Renew { deadline } => self.renew(deadline),
             Request::SetTimeout { deadline } => self.set_timeout(deadline),
-            Request::Watch => Ok(()),
+            Request::Hold { revision, keys, oldest } => {
+                let held = &mut lock(&self.state).keys;
+                held.retain(|known, _| (oldest..revision).contains(known));
+                held.insert(revision, keys);
+                Ok(())
+            }
+            Request::Watch | Request::Recall { .. } => Ok(()),
         }
     }
 
@@ -290,13 +303,16 @@ impl Shared {
         Ok(())
     }
 
-    fn start(&self, workload: Workload) -> Result<()> {
+    fn start(&self, workload: Workload, trust: Option<Trust>) -> Result<()> {
         let mut helper = lock(&self.helper);
         let channel = helper.as_mut().context("it has not booted")?;
         if lock(&self.state).status.started {
             bail!("the workload has been started already");
         }
         self.pump.hand_over_to_workload();
+        trust
+            .map(|Trust { authority, others }| Message::Trust { authority, others }.write(channel))
+            .transpose()?;
         Message::Start { workload }.write(channel)?;
         let reply = Message::read(channel);
         let mut state = lock(&self.state);
