@@ -148,9 +148,8 @@ def test_a_names_port_opens_neither_the_node_nor_a_protected_address(agent, debi
         "http://api.test:7000",
     ]
     outside.dns.zone["other.test"] = [f"60 A {SPARE}"]
-    sh(
-        f"nft 'table ip detour {{ chain c {{ type nat hook output priority -100; ip daddr {SPARE} tcp dport 7000 dnat to {NODE}:{OTHER_PORT}; }}; }}'"
-    )
+    rule = f"ip daddr {SPARE} tcp dport 7000 dnat to {NODE}:{OTHER_PORT}"
+    sh(f"nft 'table ip detour {{ chain c {{ type nat hook output priority -100; {rule}; }}; }}'")
     try:
         with on_the_node(OTHER_PORT) as callers:
             assert fetch(agent, debian, flags, *urls) == [False, False, False, True] and callers == []

@@ -60,7 +60,8 @@ print(urllib.request.urlopen("https://mock.test/hello", context=context).read())
         "the wheel",
     ),
     "uv": (
-        "uv -q --no-cache pip install --python python3 --target /b --index-url https://mock.test/simple greeting; python3 /b/greeting.py",
+        "uv -q --no-cache pip install --python python3 --target /b --index-url https://mock.test/simple greeting;"
+        "python3 /b/greeting.py",
         "the wheel",
     ),
     "git": ("git clone -q https://mock.test/repo.git /c; cat /c/greeting", "hello from git"),
