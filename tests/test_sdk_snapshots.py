@@ -19,7 +19,7 @@ from axern.control.admin.v1.node_pb2_grpc import NodeAdminStub
 from axern_sdk import AxernClient, NetworkPolicy, errors
 
 from support import registries, trees
-from support.sdk import own_package, NEWEST, agent_with_tls, dialect_of, path_of
+from support.sdk import NEWEST, agent_with_tls, dialect_of, own_package, path_of
 from support.snapshots import COUNTER, ENABLED, once_tested, stored
 from support.system import sh, wait_for
 from vm import REPO
