@@ -365,7 +365,7 @@ def test_what_later_versions_add_is_served_or_refused_by_name(sdk, node):
         mounted = sdk.sandbox(BUSYBOX, image_mounts=[axern_sdk.ImageMount(SHELL_LESS, "/tools")])
         assert mounted.exec(["/tools/sleep", "0"]).exit_code == 0
         secret = axern_sdk.SecretEnvVar("KEY", "sec-1", "key")
-        assert code_of(create, secret_env=[secret])[0] == "UNIMPLEMENTED"
+        assert code_of(create, secret_env=[secret])[0] == "NOT_FOUND"
     sdk.client.delete_environment(environment.id)
 
 

@@ -276,7 +276,12 @@ def test_the_package_copies_whole_trees_and_writes_through_no_link(client, tmp_p
 def test_the_packages_messages_are_those_of_the_agent():
     source = (REPO / "proto/holdfast/agent/v1/agent.proto").read_text()
     marks = {"": "", "?": "optional ", "*": "repeated "}
-    stand_ins = {"config": "axern.control.common.v1.ExecutionConfig", "labels": "map<string, string>"}
+    stand_ins = {
+        "config": "axern.control.common.v1.ExecutionConfig",
+        "network": "axern.control.common.v1.NetworkSpec",
+        "labels": "map<string, string>",
+        "header_values": "map<string, string>",
+    }
     for name, fields in _wire.MESSAGES.items():
         for number, field, kind in map(str.split, fields.split(",") if name != "LabelsEntry" else []):
             body = re.search(rf"^message {name} {{(.*?)^}}", source, re.S | re.M)[1]

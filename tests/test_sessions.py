@@ -244,6 +244,8 @@ def test_a_helper_that_lies_gets_no_archive_through(agent, client, busybox, tmp_
         socket.socket(socket.AF_UNIX) as shim,
         ThreadPoolExecutor(1) as pool,
     ):
+        # This waits until the agent has made its own connection to the shim, and opens no session.
+        agent.ok("extend", "--timeout", "1h", sandbox.run_id)
         real = agent.state_dir / "sandboxes" / sandbox.run_id / "shim.sock"
         real.rename(real.with_name("aside"))
         shim.bind(str(tmp_path / "s"))

@@ -17,6 +17,7 @@ from vm import ASSETS, REPO, Vm
 MEMORY, STRICT = "RUNSC_MEMORY_HARD_LIMIT", "STRICT_EGRESS_ENFORCEMENT"
 NESTED = "holdfast.example/nested-virtualization=true"
 CHECKPOINT = "holdfast.example/checkpoint=true"
+INSPECTION = "holdfast.example/request-inspection=true"
 DEBIAN = "oci:/share/debian"
 # By their arguments, since the kernel's names for them differ between builds.
 GVISOR = "pgrep -f '^runsc'"
@@ -60,6 +61,8 @@ def node(busybox_layer):
 
 class TestWithCgroupV2:
     def test_everything_is_proven(self, node):
+        # This one is tested after the node is ready.
+        wait_for(lambda: found_by(node, "holdfast status --json")[INSPECTION]["state"] == "AVAILABLE", 120)
         found = found_by(node, "holdfast status --json")
         assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], (
             found
