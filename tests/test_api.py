@@ -79,7 +79,8 @@ def test_listing_filters_and_pages(channel, create):
             "FAILED_PRECONDITION",
         ),
         ({"network": {"mode": common.NETWORK_MODE_HOST}}, "PERMISSION_DENIED"),
-        ({"secret_env": [{"name": "A"}]}, "UNIMPLEMENTED"),
+        ({"secret_env": [{"name": "A"}]}, "INVALID_ARGUMENT"),
+        ({"secret_env": [{"name": "A", "secret_id": "sec-1", "key": "a"}]}, "NOT_FOUND"),
     ],
 )
 def test_the_agent_validates_for_itself_and_a_refusal_leaves_no_run(agent, create, config, code):

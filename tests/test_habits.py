@@ -148,7 +148,7 @@ def test_the_flags_that_shape_a_container(agent, busybox, tmp_path):
     [
         ("run -v /a:/b image", "--mount PATH=host:DIR"),
         ("run --volume=/a:/b image", "--mount PATH=host:DIR"),
-        ("run -itp 80:80 image", "holdfast exec"),
+        ("run -itP image", "holdfast port-forward"),
         ("run --privileged image", "no more privileges"),
         ("run --security-opt no-new-privileges image", "is the default"),
         ("run -h box image false", "--hostname"),

@@ -81,6 +81,7 @@ def test_a_state_directory_of_format_1_opens_whole_and_is_migrated_at_the_first_
     added = {"name": None, "reason": None, "labels": ANY, "paused": False}
     assert agent.ps("--all") == [row | added | {"allocationId": row["id"]} for row in printed["ps"]]
     for sandbox, expected in printed["sandboxes"].items():
+        expected["egress"] = [entry | {"request": None} for entry in expected["egress"]]
         assert {"logs": agent.cli("logs", sandbox).stdout, "egress": agent.egress_log(sandbox)} == expected
     with agent.channel() as channel:
         request = environments.GetEnvironmentRequest(environment_id=printed["environment"])

@@ -186,7 +186,7 @@ def test_only_a_port_that_both_the_node_and_the_policy_list_is_open(agent, debia
         assert fetch(agent, debian, flags, *urls) == [True, True, False, False]
         assert fetch(agent, debian, [], *urls) == [False] * 4
         assert (called, other) == (["127.0.0.1", NODE], [])
-    assert f'allowed_node_ports = [\n  "{NODE_PORT}", # new' in agent.ok("egress", "suggest", agent.latest())
+    assert f"allowed_node_ports = [\n  {NODE_PORT}, # new" in agent.ok("egress", "suggest", agent.latest())
     assert [
         agent.cli("egress", "check", "--config", agent.config, *flags, url).returncode for url in urls
     ] == [0, 0, 1, 1]

@@ -1,9 +1,15 @@
 """`egress set`: a running sandbox's policy is replaced, under traffic and through crashes."""
 
+import fcntl
+import math
 import os
+import queue
 import random
 import re
 import signal
+import sys
+import termios
+import threading
 import time
 
 import grpc
@@ -11,7 +17,7 @@ import pytest
 
 from support import sandboxed
 from support.agent import Agent
-from support.outside import MOCK, SPARE, WEB
+from support.outside import MOCK, SPARE, WEB, WEB6
 from support.system import frozen, processes_mentioning, wait_for
 
 # Each way out, with the flags that allow it alone. All but the last three keep one connection open.
@@ -32,8 +38,9 @@ FETCH = "curl -fsS -m 5 http://{}/"
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory, outside):
     shared = Agent(tmp_path_factory.mktemp("agent"), "network.inspect_requests = true")
-    yield shared.start()
-    shared.close()
+    with outside.ipv6():
+        yield shared.start()
+        shared.close()
 
 
 def can_fetch(agent, sandbox, name):
@@ -63,6 +70,40 @@ def test_the_network_is_open_for_an_install_and_then_closed_and_opened_again(age
     assert agent.ok("check")
     agent.ok("kill", sandbox)
     assert agent.footprint()["gateway"] == baseline
+
+
+def read_to_the_end(host):
+    import socket
+
+    with socket.create_connection((host, 7102), 30) as connection:
+        print(connection.recv(99).decode(), flush=True)
+        try:
+            while connection.recv(99):
+                pass
+        except OSError as error:
+            return type(error).__name__
+
+
+@pytest.mark.parametrize("flags", [["--deny-all"], WAYS["http"]], ids=["deny-all", "strict"])
+@pytest.mark.parametrize("host", [MOCK, WEB6], ids=["IPv4", "IPv6"])
+def test_a_program_that_only_reads_is_reset_and_its_server_hears_nothing(agent, debian, outside, flags, host):
+    is_changed, unacknowledged = threading.Event(), queue.Queue()
+
+    def speak(connection):
+        connection.sendall(b"before")
+        is_changed.wait(60)
+        connection.sendall(b"after")
+        time.sleep(3)
+        unacknowledged.put(int.from_bytes(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)), sys.byteorder))
+
+    with outside.mock(7102, speak, host):
+        sandbox = sandboxed.start(agent, debian, [], read_to_the_end, host)
+        agent.wait_for_output(sandbox, "before")
+        agent.ok("egress", "set", sandbox, *flags)
+        is_changed.set()
+        assert sandboxed.result(agent, sandbox) == "ConnectionResetError"
+        assert unacknowledged.get(timeout=30) == len(b"after")
+    wait_for(lambda: ("deny", 7102) in [(one["verdict"], one["port"]) for one in agent.egress_log(sandbox)])
 
 
 def test_what_cannot_be_changed_says_why_and_changes_nothing(agent, debian):
@@ -190,7 +231,7 @@ def test_200_seeded_changes_let_nothing_denied_out_and_cut_nothing_allowed(agent
     victims = dict(zip(chance.sample(range(200), 12), ["agent", "egressd"] * 6, strict=True))
     with outside.mock(7100, swallow, SPARE), outside.mock(7101, swallow), outside.mock(80, swallow):
         sandbox = sandboxed.start(agent, debian, [], keep_sending, MOCK, WEB)
-        before, was_open = set(WAYS), True
+        before, was_open, interrupted = set(WAYS), True, -math.inf
         connections = watcher.confirm(before, "the start")
         for step in range(200):
             kind = chance.choices(["strict", "--deny-all", "--unrestricted"], [8, 1, 1])[0]
@@ -208,10 +249,12 @@ def test_200_seeded_changes_let_nothing_denied_out_and_cut_nothing_allowed(agent
             context = (step, victims.get(step), command)
             if step in victims:
                 interrupt(agent, watcher, command, victims[step], chance.uniform(0.01, 0.12), before, allowed)
-                # The proofs may have lapsed with egressd.
-                wait_for(lambda command=command: agent.cli(*command).returncode == 0, 60)
-            else:
-                agent.ok(*command)
+                interrupted = time.monotonic()
+            # A self-test that met the fault withdraws its proof, perhaps only some changes later.
+            while (done := agent.cli(*command)).returncode != 0:
+                assert time.monotonic() - interrupted < 60, done.stderr
+                assert step in victims or "which this node does not have" in done.stderr, done.stderr
+                time.sleep(0.2)
             now = watcher.confirm(allowed, context)
             # One that was opened with no policy has never shown its name, so only a CIDR rule keeps it.
             may_be_cut = THROUGH_EGRESSD if victims.get(step) == "egressd" or was_open else set()

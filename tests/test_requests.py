@@ -1,12 +1,14 @@
 """Request rules and injected headers, with ordinary clients and against the server's own record."""
 
 import contextlib
+import functools
 import secrets
 import signal
 import ssl
 import time
 
 import pytest
+from axern_sdk import AxernClient, NetworkPolicy
 
 from support import sandboxed, sites
 from support.outside import SPARE
@@ -120,6 +122,7 @@ def test_an_unmodified_client_uses_a_key_that_it_does_not_have(agent, keyed, req
     command, words = CLIENTS[client]
     assert words in agent.shell(keyed, command)
     assert requests and keys(requests) == [[f"Bearer {KEY}"]] * len(requests)
+    assert all(entry["rule"] for entry in agent.egress_log(keyed) if entry["request"] and not entry["code"])
 
 
 def test_the_capability_is_earned(agent):
@@ -400,8 +403,34 @@ def test_python_sets_the_rules_from_afar_and_no_client_sees_them_without_a_mark(
             assert sandbox.exec("curl -fsS http://other.test").exit_code == 0
         assert holdfast.secrets(sdk.client) == [secret]
         holdfast.remove_secret(sdk.client, secret)
-    with pytest.raises(ValueError, match="several rules"):
-        holdfast.Egress(requests=["GET a.test; * b.test"]).labels()
+
+
+def test_pythons_mistakes_are_named_and_send_nothing():
+    holdfast, closed = own_package(), NetworkPolicy.deny_all()
+    sandbox = functools.partial(holdfast.Sandbox, client=AxernClient("unix:/nowhere"), image="any")
+    for mistake, cause in [
+        (lambda: holdfast.Egress(requests=["GET a.test; * b.test"]).labels(), "several rules"),
+        (lambda: holdfast.Egress(cidrs=["192.0.2.0/24,tcp,80"]), "CIDRRule"),
+        (lambda: holdfast.Egress(headers=["a.test:x"]), "is a dict"),
+        (lambda: holdfast.Egress(headers={"a.test:x": "Bearer @key.txt"}), "sent as it is"),
+        (lambda: holdfast.Egress(headers={"a.test:x": "secret:sec-1/key"}), "sent as it is"),
+        (lambda: holdfast.Egress(headers={"a.test:x": holdfast.Secret("sec-1", "", ())}), "secret.value"),
+        (lambda: sandbox(egress=closed), "egress takes"),
+        (lambda: sandbox(network_policy=holdfast.Egress()), "egress takes"),
+        (lambda: sandbox(egress=holdfast.Egress(), network_policy=closed), "not both"),
+        (lambda: sandbox().set_egress("deny-all"), "deny_all"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            mistake()
+
+
+def test_a_rule_that_does_less_than_it_seems_to_gets_a_warning(agent, busybox):
+    for flags, warning in [
+        (["--allow-request", "GET mock.test", "--allow-domain", "mock.test:8443"], "8443 is not inspected"),
+        (["--allow-domain", "host.holdfast.internal:8000"], "use --allow-node-port"),
+    ]:
+        done = agent.cli("run", *flags, busybox, "true")
+        assert done.returncode == 0 and warning in done.stderr, done.stderr
 
 
 def hoard():

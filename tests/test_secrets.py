@@ -1,5 +1,6 @@
 """Stored secrets: used by id, encrypted at rest, and never given back."""
 
+import hashlib
 import json
 import secrets
 import shutil
@@ -93,7 +94,21 @@ def test_what_is_wrong_with_a_secret_or_its_use_is_refused(agent, control, busyb
         "run", "--secret-env", f"A=secret:{foreign}/key", busybox, "true"
     )
     assert 'no key "other"' in agent.refusal("run", "--secret-env", f"A=secret:{own}/other", busybox, "true")
-    assert "is no secret" in agent.refusal("secrets", "create", "key=value")
+    assert "A=secret:ID/KEY" in agent.refusal("run", "--secret-env", f"A={own}/key", busybox, "true")
+    for values, cause in [
+        (["key=value"], "is no secret"),
+        (["@key.txt"], "NAME=@key.txt"),
+        (["key=@/dev/null"], "is empty"),
+        ([f"key=@{tmp_path}/value"] * 2, "given twice"),
+    ]:
+        assert cause in agent.refusal("secrets", "create", *values)
+
+
+def test_a_file_of_several_lines_comes_back_whole(agent, busybox, tmp_path):
+    (tmp_path / "key").write_text(text := f"-----BEGIN KEY-----\n{VALUE}\n-----END KEY-----\n")
+    secret = agent.ok("secrets", "create", f"key=@{tmp_path}/key")
+    digest = agent.output(busybox, "sha256sum </run/secrets/key", "--secret-file", f"secret:{secret}/key")
+    assert digest.split()[0] == hashlib.sha256(text.encode()).hexdigest()
 
 
 def test_a_private_image_is_pulled_with_a_login_by_id(agent, control, busybox, tmp_path):

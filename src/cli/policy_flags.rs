@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use base::document::Node;
 use host::network::survey;
-use model::policy::{self, Extended, HeaderValues, Policy, Source, one_port};
+use model::policy::{self, Extended, HeaderValues, NODE_NAME, NameRule, Policy, Source, WEB_PORTS, one_port};
 
 use super::{secret_files, terminal};
 
@@ -135,6 +135,19 @@ fn warn_of_idle_rules(policy: &Policy) {
         terminal::complain(&format!(
             "warning: {} is this node's own address, which no CIDR rule opens; use --allow-node-port",
             rule.net.addr()
+        ));
+    }
+    if policy.names().any(|named| named.domain.exact() == Some(NODE_NAME)) {
+        terminal::complain(&format!("warning: no rule for a name opens {NODE_NAME}; use --allow-node-port"));
+    }
+    let Extended { domains, requests, .. } = policy.extended();
+    let is_passed_by = |rule: &&NameRule| {
+        rule.port.is_some_and(|port| !WEB_PORTS.contains(&port))
+            && requests.iter().any(|request| request.domain.overlaps(&rule.domain))
+    };
+    for rule in domains.iter().filter(is_passed_by) {
+        terminal::complain(&format!(
+            "warning: {rule} is not inspected, so no request rule holds on that port"
         ));
     }
     let opens_the_web = |rule: &&policy::CidrRule| {

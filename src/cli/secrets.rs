@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use base::text::printable;
+use anyhow::{Result, ensure};
+use base::text::{printable, quoted};
 use model::secret::DOCKER_CONFIG_KEY;
 use serde::Serialize;
 use wire::pb::secret::{
@@ -102,10 +102,20 @@ pub async fn run(Arguments { json, command }: Arguments) -> Result<u8> {
             let login = docker_config.map(|file| {
                 Ok((DOCKER_CONFIG_KEY.into(), secret_files::read_text("--docker-config", &file)?))
             });
-            let values = values.iter().map(|text| secret_files::named_value("secrets create", text));
-            let string_data = values.chain(login).collect::<Result<_>>()?;
-            let request =
-                CreateSecretRequest { namespace, r#type: kind.into(), string_data, ..Default::default() };
+            let values = values
+                .iter()
+                .map(|text| secret_files::named_value("secrets create", text, secret_files::for_any_use));
+            let mut request = CreateSecretRequest { namespace, r#type: kind.into(), ..Default::default() };
+            for given in values.chain(login) {
+                let (key, value) = given?;
+                ensure!(!value.is_empty(), "secrets create: the value of {} is empty", quoted(&key));
+                ensure!(
+                    !request.string_data.contains_key(&key),
+                    "secrets create: {} is given twice",
+                    quoted(&key)
+                );
+                request.string_data.insert(key, value);
+            }
             terminal::print(
                 &answer(client.secrets().create_secret(request)).await?.secret.unwrap_or_default().id,
             )?;

@@ -1,6 +1,7 @@
 """An egress policy with the rules that only holdfast has."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,10 +10,13 @@ from axern_sdk import CIDRRule, NetworkPolicy
 
 from ._secrets import SecretValue
 
+# As the flag has it: @FILE or secret:ID/KEY, perhaps after a word such as Bearer.
+NAMES_A_SOURCE = re.compile(r"(\w+ )?(@[\w./~-]*[./][\w./~-]+|secret:sec-\S+)$")
+
 
 @dataclass(frozen=True)
 class Egress:
-    """A strict policy. Each rule is written as for the flag of `holdfast run`."""
+    """A strict policy. Domains and requests are written as for the flags of `holdfast run`."""
 
     domains: Sequence[str] = ()
     cidrs: Sequence[CIDRRule] = ()
@@ -26,6 +30,18 @@ class Egress:
         for rules in (self.domains, self.requests, self.private):
             if isinstance(rules, str):
                 raise TypeError(f"give a list of rules, such as [{rules!r}]")
+        if not all(isinstance(rule, CIDRRule) for rule in self.cidrs):
+            raise TypeError("cidrs is a list of axern_sdk.CIDRRule")
+        if not isinstance(self.headers, Mapping):
+            raise TypeError("headers is a dict, from NAME:HEADER to the value")
+        # No error repeats a value, which may be the key.
+        for key, value in self.headers.items():
+            if not isinstance(value, str | SecretValue | None):
+                raise TypeError(f"the value of {key} must be a string, secret.value(KEY) or None")
+            if isinstance(value, str) and NAMES_A_SOURCE.match(value):
+                raise ValueError(
+                    f"the value of {key} would be sent as it is; give the key itself, or secret.value(KEY)"
+                )
 
     def network_policy(self) -> NetworkPolicy:
         """As much of it as the SDK can say. `labels` has the rest."""
@@ -55,3 +71,10 @@ class Egress:
         """Narrower, and with a link, so that the rest can be set once the sandbox runs."""
         kept = {key: value for key, value in self.headers.items() if not isinstance(value, str)}
         return dataclasses.replace(self, domains=[*self.domains, "none.invalid"], headers=kept, private=())
+
+
+def check_arguments(egress: object, network_policy: object) -> None:
+    if egress is not None and network_policy is not None:
+        raise TypeError("give egress or network_policy, and not both")
+    if not isinstance(egress, Egress | None) or not isinstance(network_policy, NetworkPolicy | None):
+        raise TypeError("egress takes a holdfast.Egress, and network_policy an axern_sdk.NetworkPolicy")

@@ -16,7 +16,7 @@ from axern_sdk._internal.resources import ResourceQuantity, cpu_milli, memory_by
 from axern_sdk.sandbox.types import SandboxState
 
 from . import _ports, _trees
-from ._egress import Egress
+from ._egress import Egress, check_arguments
 from ._snapshots import PREFIX, Snapshot, name_of
 from ._wire import call, entries, read
 
@@ -96,11 +96,12 @@ class Sandbox(axern_sdk.Sandbox):
             | {label: value for label, value in own.items() if value}
         )
         source: dict[str, Any] = {"image": f"template:{template}"} if template else {}
+        check_arguments(egress, options.get("network_policy"))
         # CreateRun has no place for a header's value, so those follow at the start.
         self._whole_egress = egress if egress and egress.header_values() else None
         if egress:
             first = egress.without_values() if self._whole_egress else egress
-            source["network_policy"], labels = first.network_policy(), labels | first.labels()
+            options["network_policy"], labels = first.network_policy(), labels | first.labels()
         super().__init__(client=client, labels=labels, **source, **options)
 
     def start(self) -> Self:
@@ -121,8 +122,12 @@ class Sandbox(axern_sdk.Sandbox):
         network, egress = common_pb2.NetworkSpec(mode=common_pb2.NETWORK_MODE_DEFAULT), Egress()
         if isinstance(policy, Egress):
             egress, policy = policy, policy.network_policy()
-        if policy != "unrestricted":
+        if isinstance(policy, NetworkPolicy):
             network.egress_policy.CopyFrom(policy._to_proto())
+        elif policy != "unrestricted":
+            raise TypeError(
+                'give an Egress, a NetworkPolicy such as NetworkPolicy.deny_all(), or "unrestricted"'
+            )
         fields = {"labels": entries(egress.labels()), "header_values": entries(egress.header_values())}
         reply = call(
             self._client, "SetEgressPolicy", id=self.run_id, network=network.SerializeToString(), **fields
@@ -174,8 +179,7 @@ class Sandbox(axern_sdk.Sandbox):
         limits.ephemeral_storage_bytes = memory_bytes(
             "limit_ephemeral_storage", terms.get("limit_ephemeral_storage", "")
         )
-        if "egress" in terms and "network_policy" in terms:
-            raise TypeError("give egress or network_policy, and not both")
+        check_arguments(terms.get("egress"), terms.get("network_policy"))
         egress = terms.get("egress", Egress())
         if policy := egress.network_policy() if "egress" in terms else terms.get("network_policy"):
             config.network.egress_policy.CopyFrom(policy._to_proto())

@@ -11,7 +11,7 @@ use std::{
 };
 
 use base::lock;
-use model::policy::{DNS_PORT, Denial, Judge, Protocol, Route, Verdict};
+use model::policy::{DNS_PORT, Denial, Grant, Judge, Protocol, Route, Verdict};
 use tokio_util::sync::CancellationToken;
 
 use crate::log::Attempt;
@@ -41,9 +41,10 @@ impl Claim {
     pub fn verdict(&self, judge: Judge<'_>) -> Verdict {
         match self {
             Self::Lookup(name) => judge.lookup(name),
-            Self::Request { name, method, target } => {
-                judge.request(name, method, target).unwrap_or(Ok(model::policy::Grant::ByDefault))
-            }
+            // Whether a name with no request rules may be reached at all is for its connection's claim.
+            Self::Request { name, method, target } => judge
+                .request(name, method, target)
+                .unwrap_or_else(|| Ok(judge.lookup(name).unwrap_or(Grant::ByDefault))),
             Self::Connection { name, to, is_its_address, is_inspected } => {
                 let grant = judge.named(name, to.ip(), to.port())?;
                 match judge.packet(to.ip(), Some((Protocol::Tcp, to.port()))) {

@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use base::text::printable;
-use host::network::survey;
+use host::{facts, network::survey};
 use model::{
     config::Config,
     network,
@@ -53,10 +53,13 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let read = arguments.read().inspect_err(|error| terminal::complain(&format!("{error:#}")));
-    let Ok((destination, policy, config)) = read else { return Ok(BAD_INPUT) };
+    let Ok((mut destination, policy, config)) = read else { return Ok(BAD_INPUT) };
     let addresses: Vec<IpAddr> = survey::addresses()?.into_iter().map(|(_, address)| address).collect();
     let site = network::site(&config.network, &addresses, None);
     let judge = Judge { policy: &policy, site: &site, sees_target: false };
+    if config.network.use_search_list && matches!(policy, Policy::Strict { .. }) {
+        destination.complete_name(judge, &facts::search_list());
+    }
     let method = arguments.method.to_uppercase();
     let verdict = destination.verdict(judge, &method);
     let (rules, name) = (policy.extended(), destination.name.as_deref().unwrap_or_default());
@@ -90,7 +93,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         text += "\nThe name was not looked up. To try the CIDR rules too, give its address with --address.";
     }
     for rule in rules.headers_for(name).filter(|_| allowed && destination.port == HTTPS_PORT) {
-        text += &format!("\nThe header {} is added.", rule.header);
+        text += &format!("\nThe header {} is added. Its value was not read.", rule.header);
     }
     if verdict == Some(Err(Denial::NodeAddress)) && rules.node_ports.contains(&destination.port) {
         text += "\nThe policy has this port, but the node's network.node_ports must list it too.";

@@ -24,7 +24,7 @@ pub struct Arguments {
     /// Print one JSON object on each line
     #[arg(long)]
     json: bool,
-    /// A sandbox's id, or the start of it [default: all sandboxes]
+    /// A sandbox's name, its id, or the start of that [default: all sandboxes]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     id: Option<String>,
 }
@@ -83,7 +83,7 @@ impl From<EgressLogEntry> for Line {
 
 /// The widths are fixed, since lines are printed as they come.
 fn columns([time, sandbox, verdict, protocol, name, address, port, why]: [&str; 8]) -> String {
-    format!("{time:24}  {sandbox:12}  {verdict:7}  {protocol:5}  {name:24}  {address:15}  {port:>5}  {why}")
+    format!("{time:24}  {sandbox:12}  {verdict:7}  {protocol:6}  {name:24}  {address:15}  {port:>5}  {why}")
 }
 
 impl Line {

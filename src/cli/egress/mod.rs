@@ -23,7 +23,7 @@ pub enum Command {
     Check(Box<check::Arguments>),
     /// Print a sandbox's policy with the rules that its denials call for, as a policy file
     Suggest {
-        /// The sandbox's id, or the start of it
+        /// The sandbox's name, its id, or the start of that
         id: String,
     },
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use base::text::quoted;
 use model::secret::{PREFIX, SecretKey};
 use wire::pb::{
@@ -40,7 +40,14 @@ impl SecretFlags {
                     key,
                     optional: false,
                 }),
-                None => given.secret_env.extend([secret_files::named_value("--secret-env", text)?]),
+                None if source.starts_with("sec-") && source.contains('/') => {
+                    bail!("--secret-env: for a stored secret, write {name}={PREFIX}ID/KEY")
+                }
+                None => given.secret_env.extend([secret_files::named_value(
+                    "--secret-env",
+                    text,
+                    secret_files::for_a_variable,
+                )?]),
             }
         }
         for text in &self.secret_file {

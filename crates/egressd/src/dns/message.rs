@@ -98,7 +98,11 @@ pub fn refusal(query: &Message, denial: &Denial) -> Message {
     const EXTENDED_ERROR: u16 = 15;
     const BLOCKED: [u8; 2] = [0, 15];
     // Unlike REFUSED, NXDOMAIN lets every resolver go on through its search list.
-    let code = if *denial == Denial::NameNotAllowed { ResponseCode::NXDomain } else { ResponseCode::Refused };
+    let code = if matches!(denial, Denial::NameNotAllowed | Denial::NodeAddress) {
+        ResponseCode::NXDomain
+    } else {
+        ResponseCode::Refused
+    };
     let mut reply = reply_to(query, code);
     if let Some(edns) = &mut reply.edns {
         let reason = base::text::clip(&format!("holdfast: {denial}"), 160);

@@ -58,7 +58,7 @@ pub enum Failure {
     #[error("the node cannot connect to it: {0}")]
     Unreachable(String),
     #[error(
-        "the server was sent no request, since TLS with it failed; for a private authority, set network.extra_ca_file: {0}"
+        "it was sent no request, since TLS with it failed: {0}; a private authority goes in network.extra_ca_file"
     )]
     ServerNotVerified(String),
 }

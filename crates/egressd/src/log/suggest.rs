@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base::text::{clip, printable};
 use model::policy::{
-    CidrRule, Denial, DomainRule, MAX_RULES, NODE_NAME, NameRule, Policy, PortRange, Protocol, RequestRule,
-    Site, WEB_PORTS, address, host_name,
+    CidrRule, Denial, DomainRule, Judge, MAX_RULES, NODE_NAME, NameRule, Policy, PortRange, Protocol,
+    RequestRule, Site, WEB_PORTS, address, host_name,
 };
 use strum::VariantArray;
 
@@ -36,6 +36,10 @@ pub struct Surroundings<'a> {
     pub search_list: &'a [String],
 }
 
+fn is_strict(policy: &Policy) -> bool {
+    matches!(policy, Policy::Strict { .. } | Policy::DenyAll)
+}
+
 fn rules_of(policy: &Policy) -> Vec<Rule> {
     fn listed<T: ToString>(list: List, rules: &[T]) -> Vec<Rule> {
         rules.iter().map(|rule| (list, rule.to_string())).collect()
@@ -60,6 +64,17 @@ fn is_a_resolvers_guess(name: &str, asked: &BTreeSet<&str>, search_list: &[Strin
     })
 }
 
+/// The log has the denials of earlier policies too. A rule for such a request could be its name's first, and so
+/// shut out all others.
+fn is_a_request_no_longer_denied(Entry { attempt, code, .. }: &Entry, judge: Judge<'_>) -> bool {
+    let request = attempt.request.as_deref().and_then(|request| request.split_once(' '));
+    code.as_deref() == Some(Denial::RequestNotAllowed(String::new()).code())
+        && attempt.name.as_deref().zip(request).is_some_and(|(name, (method, path))| {
+            judge.lookup(name).is_ok()
+                && judge.request(name, method, path).is_none_or(|verdict| verdict.is_ok())
+        })
+}
+
 /// What the log calls for.
 #[derive(Default)]
 struct Findings<'a> {
@@ -71,7 +86,8 @@ struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     /// Under a policy that is not strict, what was allowed needs rules too.
-    fn gather(entries: &'a [Entry], old: &[Rule], is_strict: bool, around: &Surroundings<'_>) -> Self {
+    fn gather(entries: &'a [Entry], policy: &Policy, around: &Surroundings<'_>) -> Self {
+        let (old, judge) = (rules_of(policy), Judge { policy, site: around.site, sees_target: false });
         let (mut found, room) = (Self::default(), MAX_RULES.saturating_sub(old.len()));
         let asked = entries.iter().filter_map(|entry| entry.attempt.name.as_deref()).collect();
         let is_a_guess = |entry: &Entry| {
@@ -86,8 +102,12 @@ impl<'a> Findings<'a> {
             old.iter().filter(|(list, _)| matches!(list, List::AllowedDomains | List::InjectedHeaders));
         let allowed_names: Vec<DomainRule> =
             allowed_names.filter_map(|(_, rule)| rule.split(':').next()?.parse().ok()).collect();
-        for entry in entries.iter().filter(|entry| (entry.code.is_some() || !is_strict) && !is_a_guess(entry))
-        {
+        let needs_a_rule = |entry: &&Entry| {
+            (entry.code.is_some() || !is_strict(policy))
+                && !is_a_guess(entry)
+                && !is_a_request_no_longer_denied(entry, judge)
+        };
+        for entry in entries.iter().filter(needs_a_rule) {
             let rules = rules_for(entry, around.site, &allowed_names);
             if rules.is_empty() && entry.code.is_some() {
                 found.remarks.insert(describe(&entry.attempt), entry.why.as_deref().unwrap_or_default());
@@ -107,8 +127,7 @@ impl<'a> Findings<'a> {
 }
 
 pub fn policy_file(policy: &Policy, entries: &[Entry], around: &Surroundings<'_>) -> String {
-    let (is_strict, old) = (matches!(policy, Policy::Strict { .. } | Policy::DenyAll), rules_of(policy));
-    let Findings { rules, remarks } = Findings::gather(entries, &old, is_strict, around);
+    let Findings { rules, remarks } = Findings::gather(entries, policy, around);
     let heading = match policy {
         Policy::DenyAll if entries.is_empty() => {
             "A deny-all sandbox's attempts are not seen. To see them, run it with --allow-domain none.invalid"
@@ -117,15 +136,24 @@ pub fn policy_file(policy: &Policy, entries: &[Entry], around: &Surroundings<'_>
         _ => "The sandbox chose these destinations. Keep only the new rules that you trust.",
     };
     // A JSON string is a TOML string too.
-    let item = |rule: &str| format!("{},", serde_json::Value::from(rule));
-    let mut lines: Vec<_> = old.iter().map(|(list, rule)| (*list, item(rule))).collect();
+    let item = |list, rule: &str| match list {
+        List::AllowedNodePorts => format!("{rule},"),
+        List::InjectedHeaders if !rule.contains('=') => {
+            format!(
+                "{}, # keeps its value. For a new sandbox, add =@FILE or =Bearer @FILE",
+                serde_json::Value::from(rule)
+            )
+        }
+        _ => format!("{},", serde_json::Value::from(rule)),
+    };
+    let mut lines: Vec<_> = rules_of(policy).iter().map(|(list, rule)| (*list, item(*list, rule))).collect();
     for ((list, rule), (count, name)) in rules {
         let name =
             name.filter(|_| list == List::AllowedCidrs).map(|name| format!(", as {}", printable(name)));
         let opens_sites = WEB_PORTS.iter().any(|port| rule.ends_with(&format!(",tcp,{port}")));
         let care = if opens_sites { ". Take care: this opens every site at that address" } else { "" };
-        let seen = format!("new: {} {count}×", if is_strict { "denied" } else { "used" });
-        lines.push((list, format!("{} # {seen}{}{care}", item(&rule), name.unwrap_or_default())));
+        let seen = format!("new: {} {count}×", if is_strict(policy) { "denied" } else { "used" });
+        lines.push((list, format!("{} # {seen}{}{care}", item(list, &rule), name.unwrap_or_default())));
     }
 
     let mut file = format!("# {heading}\n[strict]\n");
@@ -315,6 +343,20 @@ mod tests {
                  allowed_node_ports = [8000]\nallowed_requests = ['GET a.test', 'PUT a.test/x']\n{header}"
             ))
         );
+    }
+
+    #[test]
+    fn an_earlier_policys_denial_does_not_narrow_the_name() {
+        let mut denied =
+            entry("tls", "a.test", "192.0.2.1", 443, Err(Denial::RequestNotAllowed(String::new())));
+        denied.attempt.request = Some("GET /x".into());
+        for now in [
+            "injected_headers = ['a.test:x']",
+            "allowed_domains = ['*.test']",
+            "allowed_requests = ['GET a.test']",
+        ] {
+            assert_eq!(suggested(&read(now), &[denied.clone()]), read(now));
+        }
     }
 
     #[test]

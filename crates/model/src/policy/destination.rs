@@ -87,6 +87,13 @@ impl fmt::Display for Destination {
 }
 
 impl Destination {
+    /// A name with no dot stands for the first of the search list's that the policy allows.
+    pub fn complete_name(&mut self, judge: Judge<'_>, search_list: &[String]) {
+        let Some(short) = self.name.as_ref().filter(|name| !name.contains('.')) else { return };
+        let mut whole = search_list.iter().map(|domain| format!("{short}.{domain}"));
+        self.name = whole.find(|name| judge.lookup(name).is_ok()).or_else(|| self.name.clone());
+    }
+
     /// The client looks the name up, if there is one, connects, and on a port of the web sends a request. A name with
     /// no address is taken to have a public one that no CIDR rule covers. `None` for the sandbox's own DNS.
     pub fn verdict(&self, judge: Judge<'_>, method: &str) -> Option<Verdict> {
@@ -135,6 +142,17 @@ mod tests {
             ("[::ffff:192.0.2.1]:22", "tcp 192.0.2.1:22"),
         ] {
             assert_eq!(text.parse::<Destination>().unwrap().to_string(), meaning);
+        }
+    }
+
+    #[test]
+    fn a_short_name_is_completed_only_to_one_that_is_allowed() {
+        let policy = Policy::strict(vec!["wiki.b.test".parse().unwrap()], Vec::new()).unwrap();
+        let judge = Judge { policy: &policy, site: &super::super::Site::default(), sees_target: false };
+        for (typed, whole) in [("wiki", "wiki.b.test"), ("mail", "mail")] {
+            let mut destination: Destination = typed.parse().unwrap();
+            destination.complete_name(judge, &["a.test".into(), "b.test".into()]);
+            assert_eq!(destination.name.unwrap(), whole);
         }
     }
 

@@ -69,7 +69,9 @@ impl FromStr for DomainRule {
             return invalid(an_address);
         }
         if name.contains(['/', ':', '@', '?', '#']) {
-            return invalid("give the name alone, with no scheme, port or path");
+            return invalid(
+                "give the name alone, with no scheme or path; only an allowed domain may have a :PORT",
+            );
         }
         if name.contains(',') {
             return invalid("give one name in each rule; a flag can be repeated");

@@ -81,6 +81,11 @@ impl FromStr for HeaderRule {
     fn from_str(text: &str) -> Result<Self, String> {
         let (place, source) =
             text.split_once('=').map_or((text, None), |(place, source)| (place, Some(source.trim())));
+        if place.matches(':').count() == 2
+            && place.split(':').nth(1).is_some_and(|port| port.parse::<u16>().is_ok())
+        {
+            return Err("a header is injected on port 443 only; leave the port out".into());
+        }
         let (name, header) =
             place.split_once(':').filter(|(_, header)| is_word(header.trim())).ok_or(FORMS)?;
         let (domain, header) = (name.parse::<DomainRule>()?, header.trim().to_ascii_lowercase());
@@ -137,9 +142,10 @@ impl HeaderValues {
         let mut values = BTreeMap::new();
         for key in rules.iter().map(HeaderRule::key) {
             let value = self.0.remove(&key).or_else(|| earlier.0.get(&key).cloned()).ok_or_else(|| {
-                format!("the header {key} has no value, and none is in a snapshot; give the policy with --inject-header {key}=@FILE")
+                format!("the header {key} has no value, since only a running sandbox keeps one; write --inject-header {key}=@FILE, or the same in the policy file")
             })?;
-            if value.trim().is_empty() || !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+            let value = value.trim().to_owned();
+            if value.is_empty() || !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
                 return Err(format!(
                     "the value of the header {key} must be one line of ASCII, and not empty"
                 ));
@@ -172,6 +178,7 @@ mod tests {
             ("a.test:x-key=sk123", "no secret"),
             ("a.test:Authorization=Bearer sk123", "no secret"),
             ("a.test:Authorization: Bearer sk123", "write NAME:HEADER"),
+            ("a.test:8443:x-key=@f", "443 only"),
             ("*.a.test:x-key=@f", "exact name"),
             ("a.test:Host=@f", "client's own"),
         ] {
@@ -185,7 +192,7 @@ mod tests {
         let rules = ["a.test:x".parse().unwrap()];
         let of = |value: &str| HeaderValues([("a.test:x".into(), value.into())].into());
         assert_eq!(HeaderValues::default().complete(&rules, &of("old")), Ok(of("old")));
-        assert_eq!(of("new").complete(&rules, &of("old")), Ok(of("new")));
+        assert_eq!(of("new\r\n").complete(&rules, &of("old")), Ok(of("new")));
         assert!(["", "a\r\nb: c", "é"].iter().all(|value| of(value).complete(&rules, &of("old")).is_err()));
         assert!(of("new").complete(&[], &of("old")).is_err());
         assert!(!format!("{:?}", of("new")).contains("new"));

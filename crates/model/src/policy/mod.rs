@@ -99,7 +99,7 @@ impl Policy {
         }
         let idle = extended.private.iter().find(|rule| !self.names().any(|name| name.domain.overlaps(rule)));
         idle.map_or(Ok(()), |rule| {
-            Err(format!("{rule} may have private addresses, but no rule allows that name"))
+            Err(format!("{rule} is in --allow-private or private_domains, but no rule allows that name"))
         })
     }
 

@@ -50,6 +50,9 @@ impl FromStr for RequestRule {
             return Err(invalid("the query is not judged, so leave it out"));
         }
         let (name, written) = target.find('/').map_or((target, "/"), |at| target.split_at(at));
+        if name.is_empty() {
+            return Err(invalid("put the host's name before the path"));
+        }
         if name.contains(':') {
             return Err(invalid("it holds for ports 80 and 443, and can name no other"));
         }
@@ -87,7 +90,7 @@ mod tests {
             ("GET api.test/x?y", "query"),
             ("GET api.test:8443/x", "ports 80 and 443"),
             ("GET api.test/a/../b", "only dots"),
-            ("GET /x", "empty"),
+            ("GET /x", "host's name"),
         ] {
             assert!(read(text).unwrap_err().contains(cause), "{text}");
         }

@@ -36,7 +36,7 @@ pub enum Denial {
     #[error("the address is the node's or a sandbox's; only --allow-node-port opens a port of the node")]
     NodeAddress,
     #[error(
-        "no CIDR rule grants this address and port, and a domain rule grants only TCP 80 and 443 unless it is NAME:PORT"
+        "no CIDR rule grants this address and port, and no rule for a name does: NAME grants TCP 80 and 443, NAME:PORT that port alone, an injected header 443 alone"
     )]
     NoRule,
     #[error("QUIC cannot be checked against domain rules; clients fall back to TCP")]
@@ -135,6 +135,7 @@ impl Judge<'_> {
             Policy::Unrestricted => Ok(Grant::ByDefault),
             Policy::DenyAll => Err(Denial::DenyAll),
             Policy::Strict { .. } if self.names_the_node(name) => Ok(Grant::Rule("node ports".into())),
+            Policy::Strict { .. } if name == NODE_NAME => Err(Denial::NodeAddress),
             Policy::Strict { .. } => {
                 let found = self.policy.names().find(|named| named.domain.matches(name));
                 found.map(|named| Grant::Rule(named.rule.to_string())).ok_or(Denial::NameNotAllowed)
@@ -287,6 +288,7 @@ mod tests {
         let strict = strict(&[]);
         assert_eq!(code(&strict, "api.test"), Ok(Grant::Rule("api.test".into())));
         assert_eq!(code(&strict, "x.api.test"), Err("NAME_NOT_ALLOWED"));
+        assert_eq!(code(&strict, NODE_NAME), Err("NODE_ADDRESS"));
         assert_eq!(code(&deny, "api.test"), Ok(Grant::ByDefault));
         assert_eq!(code(&deny, "xn--bcher-kva.test"), Err("NAME_DENIED"));
     }
