@@ -36,6 +36,9 @@ class Vm:
         kernel_arguments: Sequence[str] = (),
         may_reboot: bool = False,
         cpus: int = 1,
+        guest: str = "vm",
+        memory_mib: int = 2048,
+        devices: Sequence[str] = (),
     ) -> None:
         runsc = shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
         if runsc is None:
@@ -58,13 +61,13 @@ class Vm:
             # With five-level paging and no svm, QEMU reports an address width that breaks readlink.
             "-cpu": f"{cpu},-la57,{SLOW_FEATURES}",
             "-smp": str(cpus),
-            "-m": "2048",
+            "-m": str(memory_mib),
             "-nic": "none",
             "-display": "none",
-            "-kernel": f"{ASSETS}/vm/vmlinuz",
-            "-initrd": f"{ASSETS}/vm/initrd",
+            "-kernel": f"{ASSETS}/{guest}/vmlinuz",
+            "-initrd": f"{ASSETS}/{guest}/initrd",
             "-append": " ".join([KERNEL_ARGUMENTS, "systemd.unit=jobs.service", *kernel_arguments]),
-            "-drive": f"file={ASSETS}/vm/disk,format=raw,if=virtio,snapshot=on",
+            "-drive": f"file={ASSETS}/{guest}/disk,format=raw,if=virtio,snapshot=on",
             "-virtfs": f"local,path={self.share},mount_tag=share,security_model=none",
         }
         # With that clock, a guest with several CPUs does not boot.
@@ -79,6 +82,7 @@ class Vm:
                 *([] if may_reboot else ["-no-reboot"]),
                 *itertools.chain(*options.items()),
                 *serial_ports,
+                *devices,
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
