@@ -11,7 +11,7 @@ use wire::{
     policy,
 };
 
-use super::{Api, CALLS, errors::OrStatus};
+use super::{Api, errors::OrStatus};
 
 impl Api {
     /// `given`, with those that the policy takes from stored secrets.
@@ -32,11 +32,10 @@ impl Api {
                     )));
                 }
                 Source::Secret(secret) => {
-                    let (node, namespace) = (self.node.clone(), namespace.to_owned());
-                    let held = CALLS
-                        .run(move || node.secrets.value(&secret.id, &secret.key, &namespace))
-                        .await
-                        .or_status()?;
+                    let namespace = namespace.to_owned();
+                    let held = self
+                        .with_secrets(move |secrets| secrets.value(&secret.id, &secret.key, &namespace))
+                        .await?;
                     given.0.insert(rule.key(), rule.value(&held));
                 }
             }

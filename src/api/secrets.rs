@@ -34,7 +34,7 @@ fn on_the_wire(secret: &Secret) -> pb::Secret {
 }
 
 impl Api {
-    async fn with_secrets<T: Send + 'static>(
+    pub(super) async fn with_secrets<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Secrets) -> Result<T, SecretError> + Send + 'static,
     ) -> Result<T, Status> {

@@ -21,8 +21,6 @@ use crate::{
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(30);
-/// More than a round trip to anywhere, so that a working address is hardly ever passed over.
-const HEAD_START: Duration = Duration::from_millis(500);
 const MAX_ADDRESSES_TRIED: usize = 4;
 
 /// A denial, with the host that was asked for if that could be read.
@@ -84,8 +82,11 @@ impl Call {
 
     /// A short name stands for the first of the search list's that the policy allows at this address.
     pub fn full_name(&self, name: &str) -> String {
+        if name.contains('.') {
+            return name.into();
+        }
         let is_allowed = |name: &String| self.gate.judge(|judge| judge.lookup(name)).is_ok();
-        let domains = self.gate.settings.search_list.iter().filter(|_| !name.contains('.'));
+        let domains = self.gate.settings.search_list.iter();
         let candidates = domains.map(|domain| format!("{name}.{domain}")).filter(is_allowed);
         let best = candidates.chain([name.into()]).min_by_key(|name| !self.is_address_of(name));
         best.unwrap_or_default()
@@ -152,7 +153,9 @@ impl Call {
         let attempts = attempts.collect();
         let attempt = self.attempt(Some(name.as_str()).filter(|name| !name.is_empty()), first);
         let under_way = self.gate.begin(attempt, &Failure::Unreachable("no answer".into()));
-        let result = tokio::time::timeout(CONNECT_TIME, race::first_success(attempts, HEAD_START)).await?;
+        let result =
+            tokio::time::timeout(CONNECT_TIME, race::first_success(attempts, race::CONNECT_HEAD_START))
+                .await?;
         match &result {
             Ok(_) => under_way.succeeded(),
             Err(error) => under_way.failed(&Failure::Unreachable(error.to_string())),

@@ -18,7 +18,6 @@ use crate::{
 
 /// The C library's resolver blocks a thread, so it is asked seldom, and by one connection at a time.
 const LOOKUP_LIFE: Duration = Duration::from_secs(30);
-const HEAD_START: Duration = Duration::from_millis(500);
 
 async fn addresses(proxy: &Proxy) -> io::Result<Vec<SocketAddr>> {
     static KNOWN: Mutex<Option<(String, Instant, Vec<SocketAddr>)>> = Mutex::const_new(None);
@@ -44,7 +43,7 @@ impl Delimiter for Reply {
 pub async fn connect(proxy: &Proxy, target: &str, tenant: &Tenant) -> io::Result<TcpStream> {
     let tunnel = async {
         let attempts = addresses(proxy).await?.into_iter().map(relay::connect).collect();
-        let stream = race::first_success(attempts, HEAD_START).await?;
+        let stream = race::first_success(attempts, race::CONNECT_HEAD_START).await?;
         let login = proxy
             .login
             .as_ref()

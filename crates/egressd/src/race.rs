@@ -4,6 +4,9 @@ use std::{io, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
+/// More than a round trip to anywhere, so that a working address is hardly ever passed over.
+pub const CONNECT_HEAD_START: Duration = Duration::from_millis(500);
+
 /// Starts each attempt when the one before has failed or has had `head_start`, and returns the
 /// first success, or else the first failure.
 pub async fn first_success<T, F: Future<Output = io::Result<T>>>(

@@ -22,14 +22,6 @@ const MAX_STREAMS: usize = 256;
 const STALL_TIME: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-fn exit_with_the_client(reserve: &mut ThreadReserve, mut side: File) -> Result<()> {
-    let watch = move || {
-        io::copy(&mut side, &mut io::sink()).ok();
-        std::process::exit(1)
-    };
-    reserve.start(watch).while_trying("start a thread in the sandbox")
-}
-
 fn each_piece(mut from: &TcpStream, mut pass_on: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK_BYTES / 2];
     loop {
@@ -40,8 +32,7 @@ fn each_piece(mut from: &TcpStream, mut pass_on: impl FnMut(&[u8]) -> io::Result
     }
 }
 
-pub fn dial(port: u16, mut reserve: ThreadReserve, main: &mut File, side: File) -> Result<()> {
-    exit_with_the_client(&mut reserve, side)?;
+pub fn dial(port: u16, mut reserve: ThreadReserve, main: &mut File) -> Result<()> {
     // Node's servers often take "localhost" for IPv6 alone.
     let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))
         .or_else(|error| TcpStream::connect((Ipv6Addr::LOCALHOST, port)).map_err(|_| error));
@@ -112,8 +103,7 @@ impl Tunnel {
     }
 }
 
-pub fn listen(port: u16, mut reserve: ThreadReserve, main: &mut File, side: File) -> Result<()> {
-    exit_with_the_client(&mut reserve, side)?;
+pub fn listen(port: u16, mut reserve: ThreadReserve, main: &mut File) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
     let listener = listener.while_trying(format_args!("listen on port {port} of the sandbox's loopback"))?;
     let tunnel = Arc::new(Tunnel { to_agent: Mutex::new(main.try_clone()?), streams: Mutex::default() });

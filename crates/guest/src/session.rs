@@ -48,8 +48,17 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
     serve(&defaults, &mut main, side).unwrap_or_else(Message::from).write(&mut main)
 }
 
+fn exit_with_the_client(reserve: &mut ThreadReserve, mut side: File, grace: Duration) -> Result<()> {
+    let watch = move || {
+        io::copy(&mut side, &mut io::sink()).ok();
+        std::thread::sleep(grace);
+        std::process::exit(1)
+    };
+    reserve.start(watch).while_trying("start a thread in the sandbox")
+}
+
 /// Returns the last message.
-fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message> {
+fn serve(defaults: &Defaults, main: &mut File, side: File) -> Result<Message> {
     // A session may be opened ahead of its call. A change of user would have to interrupt every thread.
     let is_early =
         || sys::readable(&[main.as_fd()], Some(Duration::ZERO)).is_ok_and(|ready| ready == [false]);
@@ -69,8 +78,14 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message
             drop(reserve);
             blaming_the_program(command::detach(workload, defaults, main))
         }
-        Ok(Message::Dial { port }) => ports::dial(port, reserve, main, side).map(|()| Message::Done),
-        Ok(Message::Listen { port }) => ports::listen(port, reserve, main, side).map(|()| Message::Done),
+        Ok(Message::Dial { port }) => {
+            exit_with_the_client(&mut reserve, side, Duration::ZERO)?;
+            ports::dial(port, reserve, main).map(|()| Message::Done)
+        }
+        Ok(Message::Listen { port }) => {
+            exit_with_the_client(&mut reserve, side, Duration::ZERO)?;
+            ports::listen(port, reserve, main).map(|()| Message::Done)
+        }
         Ok(Message::Trust { authority, others }) => {
             let installed = trust::install(&authority, &others, |name| std::env::var(name).ok());
             installed.while_trying("write the bundle of authorities").map(|()| Message::Done)
@@ -82,13 +97,7 @@ fn serve(defaults: &Defaults, main: &mut File, mut side: File) -> Result<Message
                 Duration::ZERO
             };
             // With no thread to spare, a call that nobody waits for just runs to its end.
-            reserve
-                .start(move || {
-                    io::copy(&mut side, &mut io::sink()).ok();
-                    std::thread::sleep(grace);
-                    std::process::exit(1)
-                })
-                .ok();
+            exit_with_the_client(&mut reserve, side, grace).ok();
             drop(reserve);
             call::serve(defaults, main, &path, call).map(|()| Message::Done)
         }

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base::text::{clip, printable};
 use model::policy::{
-    CidrRule, Denial, DomainRule, Judge, MAX_RULES, NODE_NAME, NameRule, Policy, PortRange, Protocol,
-    RequestRule, Site, WEB_PORTS, address, host_name,
+    CidrRule, Denial, DomainRule, Extended, Judge, MAX_RULES, NODE_NAME, NameRule, Policy, PortRange,
+    Protocol, RequestRule, Site, WEB_PORTS, address, host_name,
 };
 use strum::VariantArray;
 
@@ -98,10 +98,12 @@ impl<'a> Findings<'a> {
                     .as_ref()
                     .is_some_and(|name| is_a_resolvers_guess(name, &asked, around.search_list))
         };
-        let allowed_names =
-            old.iter().filter(|(list, _)| matches!(list, List::AllowedDomains | List::InjectedHeaders));
-        let allowed_names: Vec<DomainRule> =
-            allowed_names.filter_map(|(_, rule)| rule.split(':').next()?.parse().ok()).collect();
+        let Extended { domains, headers, .. } = policy.rules();
+        let allowed_names: Vec<_> = domains
+            .into_iter()
+            .map(|rule| rule.domain)
+            .chain(headers.into_iter().map(|rule| rule.domain))
+            .collect();
         let needs_a_rule = |entry: &&Entry| {
             (entry.code.is_some() || !is_strict(policy))
                 && !is_a_guess(entry)
@@ -222,8 +224,6 @@ fn rules_for(
         ))
     };
     let is = |denials: &[Denial]| denials.iter().any(|denial| Some(denial.code()) == code.as_deref());
-    let is_on_the_node =
-        address.is_some_and(|to| site.gateway.contains(&to) || site.node_addresses.contains(&to));
     // Clients that use QUIC fall back to TCP.
     let by_name = |domain: &DomainRule| match port.filter(|_| address.is_some()) {
         Some(port) if !WEB_PORTS.contains(&port) => {
@@ -239,7 +239,7 @@ fn rules_for(
     };
     let rules = match &domain {
         _ if is(&[Denial::NodeAddress]) => {
-            let listed = port.filter(|port| is_on_the_node && site.node_ports.contains(port));
+            let listed = port.filter(|port| address.is_some_and(|to| site.offers(to, *port)));
             [listed.map(|port| (List::AllowedNodePorts, port.to_string())), None]
         }
         Some(domain) if is(&[Denial::RequestNotAllowed(String::new())]) => {

@@ -90,11 +90,11 @@ fn for_open_connections(port: &Attachment) -> Vec<String> {
         "ct status dnat return".to_owned(),
         format!("meta l4proto {{ tcp, udp }} ct original proto-dst {DNS_PORT} return"),
     ];
+    let inbound = format!("iifname != \"{BRIDGE}\"");
     // ICMP errors tell a sandbox of a narrow path. Its own could carry data out.
-    let errors = [format!("iifname != \"{BRIDGE}\" ct state related return"), "ct state related drop".into()];
+    let errors = [format!("{inbound} ct state related return"), "ct state related drop".into()];
     // If TCP's segments were dropped, a program that only reads would wait for ever. The first that it is
     // given makes it acknowledge, which is logged and reset as any denied packet is.
-    let inbound = format!("iifname != \"{BRIDGE}\"");
     let refusal =
         [format!("{inbound} meta l4proto tcp return"), format!("{inbound} drop"), format!("goto {DENIED}")];
     egressds_own.into_iter().chain(errors).chain(granted).chain(refusal).collect()

@@ -38,11 +38,6 @@ impl Path {
         }
     }
 
-    /// With every encoded slash as a slash.
-    pub fn plain(&self) -> String {
-        self.0.replace(ENCODED_SLASH, "/")
-    }
-
     /// In a pattern, `*` stands for any characters, and so does nothing after a final slash. A slash that
     /// the pattern spells out must be a real one, so it matches however a server reads `%2F`.
     pub fn matches(&self, pattern: &Self) -> bool {

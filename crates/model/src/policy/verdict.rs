@@ -119,6 +119,13 @@ pub struct Site {
     pub node_ports: Vec<u16>,
 }
 
+impl Site {
+    /// Whether this is a port of the node that a policy may open.
+    pub fn offers(&self, to: IpAddr, port: u16) -> bool {
+        self.node_ports.contains(&port) && (self.gateway.contains(&to) || self.node_addresses.contains(&to))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Judge<'a> {
     pub policy: &'a Policy,
@@ -231,10 +238,8 @@ impl Judge<'_> {
     }
 
     fn is_node_port(&self, to: IpAddr, port: u16) -> bool {
-        let Site { gateway, node_addresses, node_ports, .. } = self.site;
         self.policy.extended().node_ports.contains(&port)
-            && node_ports.contains(&port)
-            && (gateway.contains(&to) || node_addresses.contains(&to))
+            && self.site.offers(to, port)
             && !address::is_protected(to)
     }
 
