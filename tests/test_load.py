@@ -243,7 +243,9 @@ def test_a_burst_of_creates_lapses_no_proof_and_holds_nothing_up(node, busybox, 
         f"and the slowest call {max(call.seconds for call in calls):.2f} s; {seen}",
     )
     assert seen["lapsed"] == [] and transitions(node) == before
-    assert seen["threads"] < 100
+    # The lanes that this fills hold up to 150 between them, of which 64 are audits that wait for the gateway.
+    # A thread for each request or each sandbox would be 250 more.
+    assert seen["threads"] < 170
     assert seen["slowest status"] < 1 and seen["status errors"] == []
     assert admitted and bool(refused) == (count > room)
     for call in refused:
