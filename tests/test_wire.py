@@ -11,6 +11,7 @@ from support.sdk import VERSIONS, dialect_of, in_sdk
 SHARED = [
     "axern/common/file/v1/file.proto",
     "axern/control/admin/v1/node.proto",
+    "axern/control/admin/v1/reliability.proto",
     "axern/control/capability/v1/capability.proto",
     "axern/control/common/v1/common.proto",
     "axern/control/environment/v1/environment.proto",

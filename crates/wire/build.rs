@@ -16,8 +16,9 @@ use protox::{
 };
 
 const SOURCES: &str = "../../proto";
-const PROTOS: [&str; 10] = [
+const PROTOS: [&str; 11] = [
     "axern/control/admin/v1/node.proto",
+    "axern/control/admin/v1/reliability.proto",
     "axern/control/environment/v1/environment.proto",
     "axern/control/run/v1/run.proto",
     "axern/control/secret/v1/secret.proto",
@@ -28,6 +29,9 @@ const PROTOS: [&str; 10] = [
     "axern/tunnel/v1/tunnel.proto",
     "holdfast/agent/v1/agent.proto",
 ];
+
+/// These have no dialects, and no client is told of them.
+const KUBELET: [&str; 2] = ["kubelet/device_plugin.proto", "kubelet/pod_resources.proto"];
 
 /// Each builds on the one before; see proto/dialects/README.
 const DIALECTS: [&str; 3] = ["a", "b", "c"];
@@ -59,7 +63,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         write(dialect, &descriptors)?;
     }
-    let file = write("own", &own)?.file_descriptor_protos().cloned().collect();
+    let mut file: Vec<_> = write("own", &own)?.file_descriptor_protos().cloned().collect();
+    file.extend(protox::compile(KUBELET, [SOURCES])?.file);
     tonic_prost_build::configure()
         .btree_map(".")
         .include_file("protos.rs")

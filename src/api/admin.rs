@@ -64,7 +64,8 @@ impl NodeAdmin for Api {
         &self,
         request: Request<pb::GetAllocationCapabilityDiagnosticsRequest>,
     ) -> Reply<pb::GetAllocationCapabilityDiagnosticsResponse> {
-        let record = self.node.sandboxes.find(&request.get_ref().allocation_id).or_status()?.record();
+        let record =
+            self.node.sandboxes.find(self.owner(), &request.get_ref().allocation_id).or_status()?.record();
         Ok(Response::new(pb::GetAllocationCapabilityDiagnosticsResponse {
             allocation_id: record.allocation_id().into(),
             node_id: self.node.config.node_id.clone(),

@@ -7,7 +7,7 @@ use egressd::log::{Cursor, suggest};
 use guest::protocol::{Bytes, SecretFile};
 use model::{
     policy::HeaderValues,
-    sandbox::{DEFAULT_SECRET_MODE, EndReason, Handover},
+    sandbox::{DEFAULT_SECRET_MODE, Handover},
 };
 use node::{
     CreateError,
@@ -34,6 +34,7 @@ impl Agent for Api {
     type ReadEgressLogStream = Replies<pb::EgressLogEntry>;
 
     async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
+        self.for_the_operator()?;
         let api = self.clone();
         let json = DIAGNOSES.run(move || Ok(serde_json::to_string_pretty(&api.status()?)?));
         Ok(Response::new(pb::GetStatusResponse { json: json.await.map_err(internal)? }))
@@ -48,7 +49,7 @@ impl Agent for Api {
         let spec = self.spec(config, &labels, rootfs_readonly, Vec::new()).await?;
         self.warmed_up().await?;
         self.node.check_rules(&spec.request.policy).await.map_err(CreateError::from).or_status()?;
-        self.node.admission.check(place, &spec).await.or_status()?;
+        self.node.admission.check(place, &spec, self.confinement.as_deref()).await.or_status()?;
         Ok(Response::new(pb::CheckAdmissionResponse {}))
     }
 
@@ -86,9 +87,11 @@ impl Agent for Api {
 
     async fn stop_sandbox(&self, request: Request<pb::StopSandboxRequest>) -> Reply<pb::StopSandboxResponse> {
         let pb::StopSandboxRequest { id, grace_seconds } = request.into_inner();
-        let (sandbox, grace) =
-            (self.node.sandboxes.find(&id).or_status()?, Duration::from_secs(grace_seconds.into()));
-        let record = sandbox.stop(grace, EndReason::StoppedByOperator).await.map_err(internal)?;
+        let (sandbox, grace) = (
+            self.node.sandboxes.find(self.owner(), &id).or_status()?,
+            Duration::from_secs(grace_seconds.into()),
+        );
+        let record = sandbox.stop(grace, self.reason_for_a_stop()).await.map_err(internal)?;
         // It would go in a moment anyway, but its caller may look at once.
         if record.spec.request.remove && sandbox.visits.idle_time().is_some() {
             sandbox.forget().await.ok();
@@ -106,7 +109,7 @@ impl Agent for Api {
         }
         self.node
             .sandboxes
-            .find(&id)
+            .find(self.owner(), &id)
             .or_status()?
             .signal(signal)
             .await
@@ -119,15 +122,16 @@ impl Agent for Api {
         request: Request<pb::ReadEgressLogRequest>,
     ) -> Reply<Self::ReadEgressLogStream> {
         let pb::ReadEgressLogRequest { id, follow } = request.into_inner();
-        let only = (!id.is_empty()).then(|| self.node.sandboxes.find(&id)).transpose().or_status()?;
-        Ok(Response::new(egress_log::stream(self.node.clone(), only, follow)))
+        let only =
+            (!id.is_empty()).then(|| self.node.sandboxes.find(self.owner(), &id)).transpose().or_status()?;
+        Ok(Response::new(egress_log::stream(self.node.clone(), self.owner().cloned(), only, follow)))
     }
 
     async fn suggest_egress_policy(
         &self,
         request: Request<pb::SuggestEgressPolicyRequest>,
     ) -> Reply<pb::SuggestEgressPolicyResponse> {
-        let record = self.node.sandboxes.find(&request.get_ref().id).or_status()?.record();
+        let record = self.node.sandboxes.find(self.owner(), &request.get_ref().id).or_status()?.record();
         let dir = self.node.machine.layout.egress_log(&record.id);
         let network = self.node.machine.network.clone();
         let suggest = move || {
@@ -139,6 +143,7 @@ impl Agent for Api {
     }
 
     async fn check_host(&self, request: Request<pb::CheckHostRequest>) -> Reply<pb::CheckHostResponse> {
+        self.for_the_operator()?;
         self.warmed_up().await?;
         let found = self.node.check_host(request.get_ref().repair).await.map_err(internal)?;
         Ok(Response::new(pb::CheckHostResponse {
@@ -147,11 +152,13 @@ impl Agent for Api {
     }
 
     async fn set_draining(&self, request: Request<pb::SetDrainingRequest>) -> Reply<pb::SetDrainingResponse> {
+        self.for_the_operator()?;
         self.node.set_draining(request.get_ref().draining).await.map_err(internal)?;
         Ok(Response::new(pb::SetDrainingResponse {}))
     }
 
     async fn list_images(&self, _: Request<pb::ListImagesRequest>) -> Reply<pb::ListImagesResponse> {
+        self.for_the_operator()?;
         let cache = self.node.images.clone();
         let images =
             IMAGE_CALLS.run(move || Ok(cache.cached_images()?.into_iter().rev().map(cached_image).collect()));
@@ -164,12 +171,14 @@ impl Agent for Api {
         &self,
         request: Request<pb::RemoveImageRequest>,
     ) -> Reply<pb::RemoveImagesResponse> {
+        self.for_the_operator()?;
         let (cache, pb::RemoveImageRequest { image, force }) =
             (self.node.images.clone(), request.into_inner());
         removed(IMAGE_CALLS.run(move || cache.remove_image(&image, force)).await)
     }
 
     async fn prune_images(&self, _: Request<pb::PruneImagesRequest>) -> Reply<pb::RemoveImagesResponse> {
+        self.for_the_operator()?;
         let cache = self.node.images.clone();
         removed(IMAGE_CALLS.run(move || cache.prune_images()).await)
     }

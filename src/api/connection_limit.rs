@@ -53,10 +53,11 @@ impl Drop for Call {
 pub struct Slots(Vec<Weak<Slot>>);
 
 impl Slots {
-    /// Connections get a quarter of the agent's descriptors. Past that, the one that has been idle
+    /// Connections get a quarter of the agent's descriptors, and `most` at most. Past that, the one that has been idle
     /// longest is closed; a gRPC client connects again by itself. If none is idle, this waits.
-    pub async fn take(&mut self) -> Arc<Slot> {
-        self.take_within(|| MAX_CONNECTIONS.min(shortage::descriptor_limit() / 4).max(1)).await
+    pub async fn take(&mut self, most: Option<usize>) -> Arc<Slot> {
+        let most = most.unwrap_or(MAX_CONNECTIONS).min(MAX_CONNECTIONS);
+        self.take_within(|| most.min(shortage::descriptor_limit() / 4).max(1)).await
     }
 
     async fn take_within(&mut self, limit: impl Fn() -> usize) -> Arc<Slot> {

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use base::text::printable;
 use egressd::log::{Cursor, Entry};
 use futures_util::{StreamExt, stream};
+use model::owner::Owner;
 use node::{Node, Sandbox};
 use wire::pb::agent::EgressLogEntry;
 
@@ -16,13 +17,19 @@ const MAX_MERGED: usize = 10_000;
 
 struct Reader {
     node: Arc<Node>,
+    viewer: Option<Owner>,
     only: Option<Arc<Sandbox>>,
     /// `None` for a sandbox whose log is complete and has been read.
     cursors: HashMap<String, Option<Cursor>>,
 }
 
-pub fn stream(node: Arc<Node>, only: Option<Arc<Sandbox>>, follow: bool) -> Replies<EgressLogEntry> {
-    let reader = Reader { node, only, cursors: HashMap::new() };
+pub fn stream(
+    node: Arc<Node>,
+    viewer: Option<Owner>,
+    only: Option<Arc<Sandbox>>,
+    follow: bool,
+) -> Replies<EgressLogEntry> {
+    let reader = Reader { node, viewer, only, cursors: HashMap::new() };
     let batches = stream::unfold(Some((reader, Duration::ZERO)), move |state| async move {
         let (mut reader, pause) = state?;
         tokio::time::sleep(pause).await;
@@ -35,10 +42,10 @@ pub fn stream(node: Arc<Node>, only: Option<Arc<Sandbox>>, follow: bool) -> Repl
 
 impl Reader {
     fn read(&mut self) -> Vec<EgressLogEntry> {
-        let records =
-            self.only.as_ref().map_or_else(|| self.node.sandboxes.records(), |only| vec![only.record()]);
+        let all = || self.node.sandboxes.seen_by(self.viewer.as_ref());
+        let sandboxes = self.only.clone().map_or_else(all, |only| vec![only]);
         let (mut before, mut entries) = (std::mem::take(&mut self.cursors), Vec::new());
-        for record in records {
+        for record in sandboxes.iter().map(|sandbox| sandbox.record()) {
             let mut cursor = before.remove(&record.id).unwrap_or_else(|| Some(Cursor::default()));
             if let Some(cursor) = &mut cursor {
                 let new = cursor.read(&self.node.machine.layout.egress_log(&record.id));

@@ -7,15 +7,15 @@ use base::{
     text::{clip, printable, quoted, suggest},
 };
 use host::clock;
-use image::{DockerConfig, Hold};
+use image::{DockerConfig, Hold, Requester};
 use model::{
     config::{TEMPLATE_PREFIX, Template},
     dialect::Dialect,
     image::{Image, Reference},
+    owner,
     sandbox::Environment,
     snapshot,
 };
-use node::image_cache::MAX_ENVIRONMENTS;
 use tonic::{Request, Status};
 use wire::pb::{environment as pb, environment::environment_control_server::EnvironmentControl};
 
@@ -65,14 +65,25 @@ impl Api {
             .run(move || Reference::parse(&named, Path::exists))
             .await
             .map_err(|cause| Status::invalid_argument(format!("{about}: {cause}")))?;
+        // A template's snapshot is the operator's, who shares it in that way.
+        let reference = match reference {
+            Reference::Snapshot(name) if template.is_none() => match self.snapshot_id(name).await {
+                Ok(id) => Reference::Snapshot(id),
+                Err(unknown) => {
+                    return Err(Status::new(unknown.code(), format!("{about}: {}", unknown.message())));
+                }
+            },
+            other => other,
+        };
         self.warmed_up().await?;
+        let requester = Requester { credentials, is_confined: self.owner().is_some() };
         let format = self.node.image_format();
 
         let (node, text, progress) =
             (self.node.clone(), text.to_owned(), self.node.machine.images.begin(text));
         let _call_off = (!outlive).then(|| progress.cancelled.clone().drop_guard());
-        let importing = IMPORTS
-            .run(move || node.images.import(&text, &reference, format, &progress, credentials.as_deref()));
+        let importing =
+            IMPORTS.run(move || node.images.import(&text, &reference, format, &progress, &requester));
         let imported = self.stopping.run_until_cancelled(importing).await;
         match imported.ok_or_else(|| Status::unavailable("the agent is shutting down"))? {
             Err(error) => Err(self.with_a_prefix_in_mind(given, failed(error.context(about))).await),
@@ -82,8 +93,7 @@ impl Api {
 
     /// For a `name` that was not found, and may be a snapshot's or a template's without its prefix.
     pub(super) async fn with_a_prefix_in_mind(&self, name: &str, status: Status) -> Status {
-        let (machine, wanted) = (self.node.machine.clone(), name.to_owned());
-        let is_a_snapshot = CALLS.run(move || machine.images.snapshots.find(&wanted).is_ok()).await;
+        let is_a_snapshot = self.snapshot_id(name.into()).await.is_ok();
         let prefix =
             is_a_snapshot.then_some(snapshot::PREFIX).or(self.template(name).ok().map(|_| TEMPLATE_PREFIX));
         match prefix {
@@ -97,7 +107,8 @@ impl Api {
     pub(super) async fn environment(&self, id: String) -> Result<Environment, Status> {
         let (store, missing) =
             (self.node.store.clone(), Status::not_found(format!("there is no environment {}", quoted(&id))));
-        CALLS.run(move || store.get(&id)).await.map_err(internal)?.ok_or(missing)
+        let found = CALLS.run(move || store.get::<Environment>(&id)).await.map_err(internal)?;
+        found.filter(|one| owner::sees(self.owner(), one.owner.as_ref())).ok_or(missing)
     }
 }
 
@@ -124,12 +135,7 @@ impl EnvironmentControl for Api {
             source.r#ref = format!("{TEMPLATE_PREFIX}{}", spec.template_id);
         }
         check_labels(&spec.namespace, &labels)?;
-        let store = self.node.store.clone();
-        if CALLS.run(move || store.count::<Environment>()).await.map_err(internal)? >= MAX_ENVIRONMENTS {
-            return Err(Status::resource_exhausted(format!(
-                "this node has {MAX_ENVIRONMENTS} environments, which is the limit; delete some"
-            )));
-        }
+        self.check_room_for_an_environment().await?;
         let login = Some(source.registry_credential_id).filter(|id| !id.is_empty());
         let credentials = self.login(login.clone(), spec.namespace.clone()).await?;
         let (image, _hold) = self.import(&source.r#ref, has_deadline, credentials).await?;
@@ -145,6 +151,7 @@ impl EnvironmentControl for Api {
             image,
             created_ms: clock::unix_millis(),
             dialect,
+            owner: self.owner().cloned(),
         };
         let (store, told) = (self.node.store.clone(), wire::run::environment(&environment));
         CALLS.run(move || store.put(&environment)).await.map_err(internal)?;
@@ -166,6 +173,7 @@ impl EnvironmentControl for Api {
     ) -> Reply<pb::ListEnvironmentsResponse> {
         let (filter, store) = (request.into_inner().filter.unwrap_or_default(), self.node.store.clone());
         let mut all = CALLS.run(move || store.all::<Environment>()).await.map_err(internal)?;
+        all.retain(|one| owner::sees(self.owner(), one.owner.as_ref()));
         all.retain(|one| pages::matches(&filter.namespace, &filter.labels, &one.namespace, &one.labels));
         let (environments, next_cursor) = pages::page(
             &mut all,

@@ -60,6 +60,7 @@ impl IntoStatus for CreateError {
             CreateError::Conflict | CreateError::NameTaken { .. } => Status::already_exists(message),
             CreateError::Lapsed => Status::deadline_exceeded(message),
             CreateError::Refused(Refusal::Capacity { .. } | Refusal::QueueFull(_))
+            | CreateError::OverQuota(_)
             | CreateError::Backlog(_) => Status::resource_exhausted(message),
             CreateError::Refused(Refusal::Warming | Refusal::Draining | Refusal::Strained(_))
             | CreateError::Closed => Status::unavailable(message),
@@ -96,7 +97,7 @@ impl IntoStatus for SecretError {
         let code = match self {
             SecretError::Invalid(_) => Code::InvalidArgument,
             SecretError::Unknown(_) => Code::NotFound,
-            SecretError::Full => Code::ResourceExhausted,
+            SecretError::Full(..) => Code::ResourceExhausted,
             SecretError::Failed(_) => Code::FailedPrecondition,
         };
         Status::new(code, printable(&self.to_string()))

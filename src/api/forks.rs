@@ -35,6 +35,13 @@ impl Api {
                 "a copy can be given no secret variable, no secret file and no published port",
             ));
         }
+        if let Some(quota) =
+            self.confinement.as_ref().map(|one| one.quota.sandboxes).filter(|quota| count > *quota)
+        {
+            return Err(Status::resource_exhausted(format!(
+                "this client's quota is {quota} sandboxes at a time"
+            )));
+        }
         if count > most {
             return Err(Status::resource_exhausted(format!(
                 "this node holds {most} sandboxes at most, by capacity.max_sandboxes"
@@ -59,7 +66,12 @@ impl Api {
         let (record, machine) = (source.as_ref().map(|source| source.record()), self.node.machine.clone());
         let inherited = CALLS.run(move || record.map(|record| machine.header_values(&record)).transpose());
         let inherited = inherited.await.map_err(failed)?.unwrap_or_default();
-        let order = snapshots::Order { with_memory: true, allow_secrets, ..Default::default() };
+        let order = snapshots::Order {
+            with_memory: true,
+            allow_secrets,
+            maker: self.confinement.clone(),
+            ..Default::default()
+        };
         let checkpoint = match source {
             Some(source) => Some(
                 self.node
@@ -76,6 +88,7 @@ impl Api {
             namespace: namespace.clone(),
             labels: Labels::new(),
             login: None,
+            owner: self.owner().cloned(),
             template: reference.strip_prefix(TEMPLATE_PREFIX).map(String::from),
             reference,
             read_only: false,

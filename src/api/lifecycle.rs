@@ -84,6 +84,7 @@ impl Api {
             created_ms,
             dialect: Dialect::A,
             login: None,
+            owner: None,
             template: None,
         };
         let mut order = Order::for_allocation(spec, environment, wanted);

@@ -5,6 +5,8 @@ mod admin;
 mod agent;
 mod archives;
 pub mod authority;
+pub mod clients;
+mod confinement;
 mod connection;
 mod connection_limit;
 mod deadline;
@@ -14,6 +16,7 @@ mod environments;
 mod errors;
 mod files;
 mod forks;
+pub mod issuing;
 mod lifecycle;
 mod monitoring;
 mod node_sandbox;
@@ -25,6 +28,7 @@ pub mod plain_http;
 mod policies;
 mod ports;
 mod process;
+mod reliability;
 mod runs;
 mod sandboxes;
 mod sealed_outputs;
@@ -40,10 +44,10 @@ mod unclaimed;
 use base::Lane;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use cluster::{control_plane::Link, kubernetes::Publisher};
+use cluster::{control_plane::Link, kubelet::Plugin, kubernetes::Publisher};
 use errors::{IntoStatus, OrStatus};
 use futures_util::stream::BoxStream;
-use model::capability::admission::Refusal;
+use model::{capability::admission::Refusal, confinement::Confinement};
 use node::{CreateError, Node, Sandbox};
 pub use socket::Socket;
 use tokio_util::sync::CancellationToken;
@@ -69,9 +73,11 @@ pub struct Api {
     pub node: Arc<Node>,
     pub link: Option<Arc<Link>>,
     pub publisher: Option<Arc<Publisher>>,
+    pub plugin: Option<Arc<Plugin>>,
     /// Calls off the imports that are under way.
     pub stopping: CancellationToken,
     pub caller: Caller,
+    pub confinement: Option<Arc<Confinement>>,
     pub unclaimed: Arc<unclaimed::Unclaimed>,
     pub tunnels: Arc<Tunnels>,
 }
@@ -82,6 +88,8 @@ pub enum Caller {
     Root,
     /// On `api.listen`.
     Client,
+    /// On a socket of its own, from the device plugin.
+    Pod,
     ControlPlane,
     Gateway(pass::Pass),
 }
@@ -91,6 +99,8 @@ impl Api {
     fn status(&self) -> anyhow::Result<status::Status> {
         let mut status = status::Status::gather(&self.node, self.link.as_deref(), self.publisher.as_deref())?;
         status.warnings.extend(self.unclaimed.warning());
+        status.warnings.extend(self.plugin.iter().flat_map(|plugin| plugin.warnings()));
+        status.device_plugin = self.plugin.as_deref().map(Plugin::status);
         Ok(status)
     }
 
@@ -116,7 +126,7 @@ impl Api {
     }
 
     fn named_run(&self, id: &str) -> Result<Arc<Sandbox>, Status> {
-        let sandbox = self.node.sandboxes.find(id).or_status()?;
+        let sandbox = self.node.sandboxes.find(self.owner(), id).or_status()?;
         self.unclaimed.claim(&sandbox.record().id);
         Ok(sandbox)
     }

@@ -17,6 +17,7 @@ use tonic::Status;
 use wire::{
     execution::{self, Labels},
     pb::common::ExecutionConfig,
+    policy,
 };
 
 use super::{Api, CALLS, errors::failed};
@@ -29,7 +30,10 @@ impl Api {
         read_only: bool,
         secret_paths: Vec<String>,
     ) -> Result<Spec, Status> {
-        let request = self.request(config, labels, read_only).await?;
+        let has_policy = policy::is_given(config.as_ref().and_then(|config| config.network.as_ref()), labels);
+        let mut request = self.request(config, labels, read_only).await?;
+        self.confine(&mut request, has_policy)?;
+        self.bound(&mut request)?;
         Spec::new(sandbox::Request { secret_paths, ..request }, &self.node.config.sandbox)
             .map_err(Status::invalid_argument)
     }
@@ -67,11 +71,13 @@ impl Api {
     /// With what its template or its checkpoint supplies, and holds on what it mounts.
     pub(super) async fn order(
         &self,
-        environment: Environment,
+        mut environment: Environment,
         mut request: sandbox::Request,
         has_policy: bool,
     ) -> Result<(Order, Vec<Hold>), Status> {
         let config = &self.node.config;
+        environment.owner = self.owner().cloned();
+        self.confine(&mut request, has_policy)?;
         if let Some(template) = environment.template.as_ref().map(|name| self.template(name)).transpose()? {
             let storage_bytes = template.ephemeral_storage.filter(|_| !request.read_only);
             request.limits = request.limits.or(Amounts { storage_bytes, ..template.into() });
@@ -93,8 +99,11 @@ impl Api {
             request = checkpoint.request_for(request, has_policy).map_err(Status::invalid_argument)?;
             defaults.default_pids_limit = checkpoint.pids_limit;
         }
+        self.bound(&mut request)?;
         let mut order =
             Order::for_user(Spec::new(request, &defaults).map_err(Status::invalid_argument)?, environment);
+        order.quota = self.confinement.as_ref().map(|confinement| confinement.quota);
+        self.check_room_for_results(&order.spec).await?;
         let Some(checkpoint) = checkpoint else {
             let environment = order.environment().filter(|_| !order.spec.request.mounts.is_empty());
             let login = environment.map(|one| (one.login.clone(), one.namespace.clone())).unwrap_or_default();

@@ -34,7 +34,9 @@ impl Api {
                 Source::Secret(secret) => {
                     let namespace = namespace.to_owned();
                     let held = self
-                        .with_secrets(move |secrets| secrets.value(&secret.id, &secret.key, &namespace))
+                        .with_secrets(move |secrets, owner| {
+                            secrets.value(owner, &secret.id, &secret.key, &namespace)
+                        })
                         .await?;
                     given.0.insert(rule.key(), rule.value(&held));
                 }
@@ -65,6 +67,7 @@ impl Api {
         }
         let (policy, sandbox) =
             (policy::decode(network, &labels).map_err(Status::invalid_argument)?, self.named_run(&id)?);
+        self.check_policy(&policy)?;
         self.warmed_up().await?;
         let record = sandbox.record();
         let values = self.header_values(&policy, &record.namespace, HeaderValues(header_values)).await?;

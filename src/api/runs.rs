@@ -89,7 +89,8 @@ impl RunControl for Api {
 
     async fn list_runs(&self, request: Request<pb::ListRunsRequest>) -> Reply<pb::ListRunsResponse> {
         let filter = request.into_inner().filter.unwrap_or_default();
-        let mut records = self.node.sandboxes.records();
+        let mut records: Vec<_> =
+            self.node.sandboxes.seen_by(self.owner()).iter().map(|one| one.record()).collect();
         records.retain(|record| {
             pages::matches(&filter.namespace, &filter.labels, &record.namespace, &labels::of(record))
                 && (filter.statuses.is_empty() || filter.statuses.contains(&wire::run::status(record).into()))

@@ -52,6 +52,10 @@ impl Api {
         ))
     }
 
+    pub(super) fn reason_for_a_stop(&self) -> EndReason {
+        if self.is_remote() { EndReason::ClosedByClient } else { EndReason::StoppedByOperator }
+    }
+
     async fn set_paused(
         &self,
         request: Request<pb::PauseSandboxRequest>,
@@ -75,9 +79,9 @@ impl Sandboxes for Api {
         let pb::DescribeSandboxesRequest { ids, with_ended, with_usage } = request.into_inner();
         let (registry, api) = (&self.node.sandboxes, self.clone());
         let mut chosen: Vec<_> =
-            ids.iter().map(|id| registry.find(id)).collect::<Result<_, _>>().or_status()?;
+            ids.iter().map(|id| registry.find(self.owner(), id)).collect::<Result<_, _>>().or_status()?;
         if ids.is_empty() {
-            chosen = registry.listed();
+            chosen = registry.seen_by(self.owner());
             chosen.retain(|sandbox| with_ended || sandbox.record().ending().is_none());
             chosen.sort_by_cached_key(|sandbox| Reverse(sandbox.record().created_ms));
         }
@@ -143,8 +147,7 @@ impl Sandboxes for Api {
         if record.ending().is_none() && !force {
             return refuse(&format!("the sandbox {} is running; stop it first, or add --force", record.id));
         }
-        let reason = if self.is_remote() { EndReason::ClosedByClient } else { EndReason::StoppedByOperator };
-        if !sandbox.stop(Duration::ZERO, reason).await.map_err(internal)?.released {
+        if !sandbox.stop(Duration::ZERO, self.reason_for_a_stop()).await.map_err(internal)?.released {
             return refuse("it has ended, but could not be cleaned up; `holdfast status` says why");
         }
         sandbox.forget().await.map_err(|fault| internal(fault.into()))?;

@@ -6,6 +6,7 @@ use base::text::quoted;
 use guest::protocol::{Bytes, SecretFile};
 use image::DockerConfig;
 use model::{
+    owner::Owner,
     sandbox::{DEFAULT_SECRET_MODE, Handover},
     secret::Secret,
 };
@@ -36,10 +37,10 @@ fn on_the_wire(secret: &Secret) -> pb::Secret {
 impl Api {
     pub(super) async fn with_secrets<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Secrets) -> Result<T, SecretError> + Send + 'static,
+        work: impl FnOnce(&Secrets, Option<&Owner>) -> Result<T, SecretError> + Send + 'static,
     ) -> Result<T, Status> {
-        let node = self.node.clone();
-        CALLS.run(move || work(&node.secrets)).await.or_status()
+        let (node, owner) = (self.node.clone(), self.owner().cloned());
+        CALLS.run(move || work(&node.secrets, owner.as_ref())).await.or_status()
     }
 
     pub(super) async fn login(
@@ -48,7 +49,9 @@ impl Api {
         namespace: String,
     ) -> Result<Option<Arc<DockerConfig>>, Status> {
         let Some(id) = id else { return Ok(None) };
-        self.with_secrets(move |secrets| secrets.login(&id, &namespace)).await.map(|login| Some(login.into()))
+        self.with_secrets(move |secrets, owner| secrets.login(owner, &id, &namespace))
+            .await
+            .map(|login| Some(login.into()))
     }
 
     /// `None` if it is missing and may be.
@@ -63,7 +66,7 @@ impl Api {
             return Err(Status::invalid_argument("a secret variable or file needs a secret_id and a key"));
         }
         let [id, key, namespace] = [id, key, namespace].map(String::from);
-        match self.with_secrets(move |secrets| secrets.value(&id, &key, &namespace)).await {
+        match self.with_secrets(move |secrets, owner| secrets.value(owner, &id, &key, &namespace)).await {
             Err(missing) if is_optional && missing.code() == Code::NotFound => Ok(None),
             found => found.map(Some),
         }
@@ -124,20 +127,23 @@ impl SecretControl for Api {
         let pb::CreateSecretRequest { namespace, string_data, labels, .. } = request.into_inner();
         check_labels(&namespace, &labels)?;
         let secret = self
-            .with_secrets(move |secrets| secrets.create(&namespace, is_docker_config, &string_data, labels))
+            .with_secrets(move |secrets, owner| {
+                secrets.create(owner, &namespace, is_docker_config, &string_data, labels)
+            })
             .await?;
         Ok(Response::new(pb::CreateSecretResponse { secret: Some(on_the_wire(&secret)) }))
     }
 
     async fn get_secret(&self, request: Request<pb::GetSecretRequest>) -> Reply<pb::GetSecretResponse> {
-        let secret = self.with_secrets(move |secrets| secrets.get(&request.get_ref().secret_id)).await?;
+        let secret =
+            self.with_secrets(move |secrets, owner| secrets.get(owner, &request.get_ref().secret_id)).await?;
         Ok(Response::new(pb::GetSecretResponse { secret: Some(on_the_wire(&secret)) }))
     }
 
     async fn list_secrets(&self, request: Request<pb::ListSecretsRequest>) -> Reply<pb::ListSecretsResponse> {
         let (filter, mut all) = (
             request.into_inner().filter.unwrap_or_default(),
-            self.with_secrets(|secrets| Ok(secrets.all())).await?,
+            self.with_secrets(|secrets, owner| Ok(secrets.all(owner))).await?,
         );
         all.retain(|one| {
             pages::matches(&filter.namespace, &filter.labels, &one.namespace, &one.labels)
@@ -157,7 +163,9 @@ impl SecretControl for Api {
         &self,
         request: Request<pb::DeleteSecretRequest>,
     ) -> Reply<pb::DeleteSecretResponse> {
-        let secret = self.with_secrets(move |secrets| secrets.delete(&request.get_ref().secret_id)).await?;
+        let secret = self
+            .with_secrets(move |secrets, owner| secrets.delete(owner, &request.get_ref().secret_id))
+            .await?;
         Ok(Response::new(pb::DeleteSecretResponse { secret: Some(on_the_wire(&secret)) }))
     }
 }

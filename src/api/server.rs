@@ -1,5 +1,11 @@
 //! Which services are served where.
 
+use std::{
+    future::{pending, ready},
+    sync::Arc,
+    time::Duration,
+};
+
 use anyhow::Result;
 use axum::{
     Router,
@@ -10,7 +16,14 @@ use axum::{
     routing::{MethodRouter, any},
 };
 use base::text::quoted;
-use cluster::control_plane::spiffe::{self, Holder};
+use cluster::{
+    control_plane::spiffe::{self, Holder},
+    kubelet::Door,
+};
+use futures_util::FutureExt;
+use model::confinement::Confinement;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, server::NamedService, service::Routes};
 use tonic_health::{
     ServingStatus,
@@ -19,7 +32,7 @@ use tonic_health::{
 use wire::{
     dialects::encoded_descriptors,
     pb::{
-        admin::node_admin_server::NodeAdminServer,
+        admin::{admin_reliability_server::AdminReliabilityServer, node_admin_server::NodeAdminServer},
         agent::{
             agent_server::AgentServer, sandboxes_server::SandboxesServer, snapshots_server::SnapshotsServer,
         },
@@ -33,14 +46,21 @@ use wire::{
     },
 };
 
-use super::{Api, Caller, Socket, dialects, files::MAX_MESSAGE_BYTES, tls::Listener};
+use super::{
+    Api, Caller, Socket,
+    clients::{Clients, Rights},
+    dialects,
+    files::MAX_MESSAGE_BYTES,
+    tls::{Listener, Welcome},
+};
 use crate::metrics;
 
-const EVERYWHERE: [&str; 9] = [
+const EVERYWHERE: [&str; 10] = [
     EnvironmentControlServer::<Api>::NAME,
     RunControlServer::<Api>::NAME,
     NodeSandboxServer::<Api>::NAME,
     NodeAdminServer::<Api>::NAME,
+    AdminReliabilityServer::<Api>::NAME,
     SandboxesServer::<Api>::NAME,
     SnapshotsServer::<Api>::NAME,
     SecretControlServer::<Api>::NAME,
@@ -48,7 +68,8 @@ const EVERYWHERE: [&str; 9] = [
     TunnelRelayServer::<Api>::NAME,
 ];
 
-const LOCAL_ONLY: [&str; 2] = [AgentServer::<Api>::NAME, NodeLifecycleServer::<Api>::NAME];
+/// For a client that has no rights to be told why. It then gives up its place among the connections.
+const REFUSAL_TIME: Duration = Duration::from_secs(10);
 
 pub(super) fn node_sandbox(api: Api) -> NodeSandboxServer<Api> {
     NodeSandboxServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES)
@@ -63,14 +84,52 @@ impl Api {
     ) -> Result<()> {
         let clients = async {
             let Some(listener) = clients else { return Ok(()) };
-            let routes = self.for_caller(Caller::Client).routes()?;
-            listener.serve(move |_| routes.clone()).await
+            let api = self.for_caller(Caller::Client);
+            let common = api.common_routes()?;
+            listener.serve(move |peer| api.clone().welcome(common.clone(), peer)).await
         };
         let cluster = async {
             let (Some(listener), api) = (cluster, self.clone()) else { return Ok(()) };
-            listener.serve(move |peer| api.cluster_routes(peer)).await
+            let welcome = move |peer| Welcome { routes: api.cluster_routes(&peer), until: pending().boxed() };
+            listener.serve(move |peer| ready(welcome(peer))).await
         };
-        tokio::try_join!(socket.serve(self.routes()?), clients, cluster).map(drop)
+        let pods = async {
+            let Some(plugin) = self.plugin.clone() else { return Ok(()) };
+            plugin.run(self.node.clone(), self.for_caller(Caller::Pod).door()?).map(Ok).await
+        };
+        tokio::try_join!(socket.serve(self.routes(self.common_routes()?)), clients, cluster, pods).map(drop)
+    }
+
+    fn confined_to(&self, confinement: Confinement) -> Self {
+        Self { confinement: Some(Arc::new(confinement)), ..self.clone() }
+    }
+
+    async fn welcome(self, common: Routes, peer: Holder) -> Welcome {
+        let clients = Clients::within(&self.node.config.api.tls_dir);
+        let rights = clients.rights_of(&peer).await;
+        let routes = match &rights {
+            Rights::All => self.routes(common),
+            Rights::Confined(confinement) => self.confined_to(confinement.clone()).routes(common),
+            &Rights::None(why) => {
+                let refuse = move || async move { Status::unauthenticated(why).into_http::<Body>() };
+                return Welcome {
+                    routes: Router::new().fallback(refuse),
+                    until: sleep(REFUSAL_TIME).boxed(),
+                };
+            }
+        };
+        Welcome { routes, until: async move { clients.until_changed(&peer, &rights).await }.boxed() }
+    }
+
+    fn door(self) -> Result<Door> {
+        let common = self.common_routes()?;
+        Ok(Arc::new(move |confinement, path| {
+            let (socket, closed) =
+                (Socket::bind_for_a_pod(path, confinement.quota.sandboxes)?, CancellationToken::new());
+            let routes = self.confined_to(confinement).routes(common.clone());
+            tokio::spawn(closed.clone().run_until_cancelled_owned(async move { socket.serve(routes).await }));
+            Ok(closed.drop_guard())
+        }))
     }
 
     /// Every node and service of the cluster has a certificate from its authority. Two may call.
@@ -96,9 +155,11 @@ impl Api {
         self.layered(routes).fallback(refuse)
     }
 
-    fn routes(&self) -> Result<Router> {
-        let own = LOCAL_ONLY.into_iter().filter(|_| !self.is_remote());
-        let names: Vec<&str> = EVERYWHERE.into_iter().chain(own).collect();
+    /// Health and reflection, which are the same for all callers of one kind.
+    fn common_routes(&self) -> Result<Routes> {
+        let agent = self.has_the_commands().then_some(AgentServer::<Self>::NAME);
+        let lifecycle = (!self.is_remote()).then_some(NodeLifecycleServer::<Self>::NAME);
+        let names: Vec<&str> = EVERYWHERE.into_iter().chain(agent).chain(lifecycle).collect();
         let reflection = || {
             let described = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(encoded_descriptors(self.node.config.api.dialect))
@@ -109,25 +170,37 @@ impl Api {
                 .fold(described, |builder, name| builder.with_service_name(*name))
         };
         let (reporter, health) = health_reporter();
-        let mut routes = Routes::new(EnvironmentControlServer::new(self.clone()))
+        let routes = Routes::new(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
+        tokio::spawn(self.clone().report_health(reporter, names));
+        Ok(routes)
+    }
+
+    /// Whether the caller is where the command line can run.
+    fn has_the_commands(&self) -> bool {
+        matches!(self.caller, Caller::Root | Caller::Pod)
+    }
+
+    fn routes(&self, common: Routes) -> Router {
+        let mut routes = common
+            .add_service(EnvironmentControlServer::new(self.clone()))
             .add_service(RunControlServer::new(self.clone()))
             .add_service(node_sandbox(self.clone()))
             .add_service(NodeAdminServer::new(self.clone()))
+            .add_service(AdminReliabilityServer::new(self.clone()))
             .add_service(SandboxesServer::new(self.clone()))
             .add_service(SnapshotsServer::new(self.clone()))
             .add_service(SecretControlServer::new(self.clone()))
             .add_service(TunnelControlServer::new(self.clone()))
-            .add_service(TunnelRelayServer::new(self.clone()))
-            .add_service(health)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
-        if !self.is_remote() {
-            routes = routes
-                .add_service(AgentServer::new(self.clone()))
-                .add_service(NodeLifecycleServer::new(self.clone()));
+            .add_service(TunnelRelayServer::new(self.clone()));
+        if self.has_the_commands() {
+            routes = routes.add_service(AgentServer::new(self.clone()));
         }
-        tokio::spawn(self.clone().report_health(reporter, names));
-        Ok(self.layered(routes.into_axum_router()))
+        if !self.is_remote() {
+            routes = routes.add_service(NodeLifecycleServer::new(self.clone()));
+        }
+        self.layered(routes.into_axum_router())
     }
 
     fn layered(&self, routes: Router) -> Router {

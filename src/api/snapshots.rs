@@ -10,7 +10,7 @@ use image::{
     DockerConfig,
     snapshots::{Export, Stored},
 };
-use model::{image::Reference, name::check_name};
+use model::{image::Reference, name::check_name, owner};
 use node::{Node, snapshots::Order};
 use runtime::Machine;
 use tokio::{
@@ -46,8 +46,13 @@ impl io::Write for Patient {
 fn describe(machine: &Machine, name: Option<String>, stored: &Stored) -> pb::Snapshot {
     let (snapshots, told) =
         (&machine.images.snapshots, |error: anyhow::Error| printable(&format!("{error:#}")));
-    let plain =
-        pb::Snapshot { id: stored.id.clone(), name, size_bytes: stored.bytes(), ..Default::default() };
+    let plain = pb::Snapshot {
+        id: stored.id.clone(),
+        name,
+        size_bytes: stored.bytes(),
+        owner: stored.owner().map(ToString::to_string),
+        ..Default::default()
+    };
     let snapshot = match stored.snapshot() {
         Ok(snapshot) => snapshot,
         Err(error) => return pb::Snapshot { damage: Some(told(error)), ..plain },
@@ -73,8 +78,17 @@ fn describe(machine: &Machine, name: Option<String>, stored: &Stored) -> pb::Sna
 }
 
 /// Blocks.
-fn export(node: &Node, name: &str, cancelled: &CancellationToken) -> Result<Export> {
-    node.machine.images.export(name, &|bytes| node.images.make_room(bytes), cancelled)
+fn export(node: &Node, id: &str, cancelled: &CancellationToken) -> Result<Export> {
+    node.machine.images.export(id, &|bytes| node.images.make_room(bytes), cancelled)
+}
+
+impl Api {
+    /// Every call finds its snapshot here, by the caller's name for it or by its id.
+    pub(super) async fn snapshot_id(&self, name: String) -> Result<String, Status> {
+        let (machine, viewer) = (self.node.machine.clone(), self.owner().cloned());
+        let find = move || Ok(machine.images.snapshots.find_for(viewer.as_ref(), &name)?.id.clone());
+        CALLS.run(find).await.map_err(failed)
+    }
 }
 
 #[tonic::async_trait]
@@ -89,7 +103,8 @@ impl Snapshots for Api {
         let (sandbox, machine) = (self.named_run(&sandbox)?, self.node.machine.clone());
         let doing =
             format!("cannot {} {}", if with_memory { "checkpoint" } else { "commit" }, sandbox.record().id);
-        let order = Order { name: Some(name.clone()), replace, with_memory, allow_secrets, stop };
+        let maker = self.confinement.clone();
+        let order = Order { name: Some(name.clone()), replace, with_memory, allow_secrets, stop, maker };
         let stored =
             self.node.snapshot(sandbox, order).await.map_err(|error| failed(error.context(doing)))?;
         Ok(Response::new(CALLS.run(move || describe(&machine, Some(name), &stored)).await))
@@ -99,7 +114,8 @@ impl Snapshots for Api {
         &self,
         request: Request<pb::ListSnapshotsRequest>,
     ) -> Reply<Self::ListSnapshotsStream> {
-        let (machine, all) = (self.node.machine.clone(), request.get_ref().all);
+        let (machine, all, viewer) =
+            (self.node.machine.clone(), request.get_ref().all, self.owner().cloned());
         let list = move || -> Vec<_> {
             let is_a_users =
                 |stored: &Arc<Stored>| !stored.snapshot().is_ok_and(|snapshot| snapshot.image.is_none());
@@ -109,7 +125,14 @@ impl Snapshots for Api {
                 .all()
                 .into_iter()
                 .filter(|(name, one)| name.is_some() || (all && is_a_users(one)));
-            chosen.map(|(name, stored)| describe(&machine, name, &stored)).collect()
+            let seen = |(name, stored): (Option<String>, Arc<Stored>)| {
+                let name = match name {
+                    Some(name) => Some(owner::own_name(&name, viewer.as_ref())?.to_owned()),
+                    None => owner::sees(viewer.as_ref(), stored.owner()).then_some(None)?,
+                };
+                Some(describe(&machine, name, &stored))
+            };
+            chosen.filter_map(seen).collect()
         };
         let mut listed = CALLS.run(list).await;
         listed.sort_by_key(|snapshot| Reverse(snapshot.created_unix_millis));
@@ -120,9 +143,9 @@ impl Snapshots for Api {
         &self,
         request: Request<pb::RemoveSnapshotRequest>,
     ) -> Reply<pb::RemoveSnapshotResponse> {
-        let (node, name) = (self.node.clone(), request.into_inner().name);
+        let (node, id) = (self.node.clone(), self.snapshot_id(request.into_inner().name).await?);
         let remove = move || {
-            node.machine.images.snapshots.unname(&name).inspect(|_| drop(node.images.collect_snapshots()))
+            node.machine.images.snapshots.unname(&id).inspect(|_| drop(node.images.collect_snapshots()))
         };
         Ok(Response::new(pb::RemoveSnapshotResponse { id: CALLS.run(remove).await.map_err(failed)? }))
     }
@@ -131,14 +154,14 @@ impl Snapshots for Api {
         &self,
         request: Request<pb::ExportSnapshotRequest>,
     ) -> Reply<Self::ExportSnapshotStream> {
-        let (node, name, cancelled) =
-            (self.node.clone(), request.into_inner().name, self.stopping.child_token());
+        let id = self.snapshot_id(request.into_inner().name).await?;
+        let (node, cancelled) = (self.node.clone(), self.stopping.child_token());
         let (_call_off, (writer, reader)) =
             (cancelled.clone().drop_guard(), tokio::io::duplex(4 * CHUNK_BYTES));
         let (ready, when_ready) = tokio::sync::oneshot::channel();
         // One turn covers both, since the file takes its room until it has been sent.
         let sending = tokio::spawn(EXPORTS.run(move || {
-            let export = export(&node, &name, &cancelled)?;
+            let export = export(&node, &id, &cancelled)?;
             ready.send(()).ok();
             export.write_archive(Patient(writer))
         }));
@@ -165,10 +188,11 @@ impl Snapshots for Api {
         };
         let credentials = DockerConfig::parse(&docker_config)
             .map_err(|error| Status::invalid_argument(format!("docker_config: {error}")))?;
+        let id = self.snapshot_id(name).await?;
         let (node, is_local, cancelled) = (self.node.clone(), !self.is_remote(), self.stopping.child_token());
         let _call_off = cancelled.clone().drop_guard();
         let push = move || {
-            let export = export(&node, &name, &cancelled)?;
+            let export = export(&node, &id, &cancelled)?;
             let pushed =
                 node.machine.images.push(&export, &target, (Some(&credentials), is_local), &cancelled);
             pushed

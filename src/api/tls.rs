@@ -10,13 +10,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use cluster::control_plane::{Link, spiffe::Holder};
+use futures_util::future::BoxFuture;
 use host::{crypto, pem};
 use model::config::Config;
 use rustls::{ConfigBuilder, RootCertStore, ServerConfig, server::WantsServerCert, sign::SingleCertAndKey};
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::connection::{self, ACCEPT_PAUSE};
+use super::{
+    connection::{self, ACCEPT_PAUSE},
+    issuing,
+};
 
 /// The files in `api.tls_dir`.
 pub const CA: &str = "ca.pem";
@@ -26,6 +30,12 @@ pub const KEY: &str = "server.key";
 /// Or an eighth of the agent's descriptors. Further ones wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 1024;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+/// What one connection may call, and what ends it early.
+pub(super) struct Welcome {
+    pub routes: Router,
+    pub until: BoxFuture<'static, ()>,
+}
 
 pub struct Listener {
     socket: net::TcpListener,
@@ -48,7 +58,7 @@ impl Listener {
         let (authorities, chain, key) =
             read().context("api.listen needs the files in api.tls_dir, which `holdfast context` makes")?;
         refuse_the_control_planes(&ca, config.control_plane.ca_file.as_deref())?;
-        let tls = trusting(authorities)?.with_single_cert(chain, key);
+        let tls = trusting(issuing::with_confining_names(&authorities)?.into())?.with_single_cert(chain, key);
         let tls = tls.context("the files in api.tls_dir do not work together")?;
         Self::bind(address, move || Some(tls.clone())).context("api.listen").map(Some)
     }
@@ -75,16 +85,15 @@ impl Listener {
         Ok(Self { socket, tls: Box::new(tls) })
     }
 
-    /// `routes` says what the holder of a verified certificate may call. Its connection ends when
-    /// that certificate does.
-    pub(super) async fn serve(
+    /// `welcome` is asked about the holder of each verified certificate. No connection outlasts its certificate.
+    pub(super) async fn serve<F: Future<Output = Welcome> + Send>(
         self,
-        routes: impl Fn(&Holder) -> Router + Send + Sync + 'static,
+        welcome: impl Fn(Holder) -> F + Send + Sync + 'static,
     ) -> Result<()> {
-        let (listener, places, routes) = (
+        let (listener, places, welcome) = (
             TcpListener::from_std(self.socket)?,
             Arc::new(Semaphore::new(MAX_CONNECTIONS.min(host::shortage::descriptor_limit() / 8))),
-            Arc::new(routes),
+            Arc::new(welcome),
         );
         loop {
             let place = places.clone().acquire_owned().await?;
@@ -92,7 +101,7 @@ impl Listener {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let (Some(mut tls), routes) = ((self.tls)(), routes.clone()) else { continue };
+            let (Some(mut tls), welcome) = ((self.tls)(), welcome.clone()) else { continue };
             tls.alpn_protocols = vec![b"h2".into()];
             stream.set_nodelay(true).ok();
             let handshake = timeout(HANDSHAKE_TIME, TlsAcceptor::from(Arc::new(tls)).accept(stream));
@@ -102,7 +111,11 @@ impl Listener {
                 let stream =
                     shaken.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()?;
                 let peer = Holder::of(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
-                timeout(peer.time_left(), connection::attend_remote(stream, routes(&peer))).await.ok()
+                let (time_left, Welcome { routes, until }) = (peer.time_left(), welcome(peer).await);
+                tokio::select! {
+                    served = timeout(time_left, connection::attend_remote(stream, routes)) => served.ok(),
+                    () = until => None,
+                }
             });
         }
     }

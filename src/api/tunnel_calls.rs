@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use base::random;
 use futures_util::StreamExt;
 use host::{clock, facts};
-use model::sandbox::Phase;
+use model::{config::DEFAULT_SOCKET, sandbox::Phase};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -18,7 +18,7 @@ use wire::pb::{
 };
 
 use super::{
-    Api, Replies, Reply,
+    Api, Caller, Replies, Reply,
     dialects::{Speaker, reply},
     errors::OrStatus,
     tunnels::{
@@ -50,9 +50,10 @@ impl Api {
         let config = &self.node.config;
         let called =
             speaker.authority.as_ref().filter(|called| called.port().is_some()).map(ToString::to_string);
-        let relay = match config.api.listen.filter(|_| self.is_remote()) {
-            Some(listener) => called.unwrap_or_else(|| facts::reachable_at(listener)),
-            None => format!("unix:{}", config.socket.display()),
+        let relay = match (&self.caller, config.api.listen) {
+            (Caller::Pod, _) => format!("unix:{DEFAULT_SOCKET}"),
+            (Caller::Client, Some(listener)) => called.unwrap_or_else(|| facts::reachable_at(listener)),
+            _ => format!("unix:{}", config.socket.display()),
         };
         tunnel.describe(&config.node_id, &relay)
     }
@@ -116,7 +117,7 @@ impl TunnelControl for Api {
         &self,
         request: Request<pb::GetTunnelSessionRequest>,
     ) -> Reply<pb::GetTunnelSessionResponse> {
-        let tunnel = self.tunnels.find(&request.get_ref().session_id)?;
+        let tunnel = self.tunnels.find(self.owner(), &request.get_ref().session_id)?;
         self.about(&tunnel, &Speaker::of(&request), |session| pb::GetTunnelSessionResponse { session })
     }
 
@@ -124,7 +125,8 @@ impl TunnelControl for Api {
         &self,
         request: Request<pb::ListTunnelSessionsRequest>,
     ) -> Reply<pb::ListTunnelSessionsResponse> {
-        let (speaker, wanted, mut all) = (Speaker::of(&request), request.into_inner(), self.tunnels.all());
+        let (speaker, wanted, mut all) =
+            (Speaker::of(&request), request.into_inner(), self.tunnels.seen_by(self.owner()));
         all.retain(|tunnel| {
             let record = tunnel.sandbox.record();
             ["", record.allocation_id()].contains(&&*wanted.allocation_id)
@@ -145,7 +147,7 @@ impl TunnelControl for Api {
     ) -> Reply<pb::ListTunnelSessionEventsResponse> {
         let pb::ListTunnelSessionEventsRequest { session_id, limit } = request.into_inner();
         Ok(Response::new(pb::ListTunnelSessionEventsResponse {
-            events: self.tunnels.find(&session_id)?.events(event_limit(limit)),
+            events: self.tunnels.find(self.owner(), &session_id)?.events(event_limit(limit)),
         }))
     }
 
@@ -153,7 +155,7 @@ impl TunnelControl for Api {
         &self,
         request: Request<pb::InspectTunnelSessionRequest>,
     ) -> Reply<pb::InspectTunnelSessionResponse> {
-        let tunnel = self.tunnels.find(&request.get_ref().session_id)?;
+        let tunnel = self.tunnels.find(self.owner(), &request.get_ref().session_id)?;
         let events = tunnel.events(event_limit(request.get_ref().event_limit));
         self.about(&tunnel, &Speaker::of(&request), |session| pb::InspectTunnelSessionResponse {
             session,
@@ -165,7 +167,7 @@ impl TunnelControl for Api {
         &self,
         request: Request<pb::RevokeTunnelSessionRequest>,
     ) -> Reply<pb::RevokeTunnelSessionResponse> {
-        let tunnel = self.tunnels.find(&request.get_ref().session_id)?;
+        let tunnel = self.tunnels.find(self.owner(), &request.get_ref().session_id)?;
         tunnel.note(Kind::Revoked, Reason::ManualRevoke, Some(Stage::Revoked), &request.get_ref().reason);
         store(&tunnel).await?;
         self.about(&tunnel, &Speaker::of(&request), |session| pb::RevokeTunnelSessionResponse { session })
@@ -176,7 +178,7 @@ impl TunnelControl for Api {
         request: Request<pb::RenewTunnelSessionRequest>,
     ) -> Reply<pb::RenewTunnelSessionResponse> {
         let (speaker, wanted) = (Speaker::of(&request), request.into_inner());
-        let tunnel = self.tunnels.find(&wanted.session_id)?;
+        let tunnel = self.tunnels.find(self.owner(), &wanted.session_id)?;
         tunnel.check_token(&wanted.client_token)?;
         if tunnel.ended.is_cancelled() {
             return Err(Status::failed_precondition("the tunnel has ended"));
@@ -198,7 +200,7 @@ impl TunnelRelay for Api {
         let Some(Payload::PeerOpen(open)) = first.and_then(|frame| frame.payload) else {
             return Err(Status::invalid_argument("the first frame must be a peer_open, within 10 s"));
         };
-        let tunnel = self.tunnels.find(&open.session_id)?;
+        let tunnel = self.tunnels.find(self.owner(), &open.session_id)?;
         tunnel.check_token(&open.token)?;
         if open.peer_kind() != pb::TunnelPeerKind::Client || tunnel.ended.is_cancelled() {
             return Err(Status::permission_denied(

@@ -118,7 +118,7 @@ enum Command {
     Profile(profile::Arguments),
     /// From a privileged container, install or upgrade the agent on the host, and then serve its health
     Loader(loader::Arguments),
-    /// Make a client's certificate and a context file, for the SDK over TCP
+    /// Make, list or revoke the certificates of clients that use the SDK over TCP
     Context(context::Arguments),
     /// Gather what someone needs to diagnose this node into one file, with no secrets in it
     SupportBundle(support_bundle::Arguments),

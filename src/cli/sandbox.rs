@@ -26,6 +26,8 @@ pub struct Row {
     /// The same as its id, unless a control plane has named it.
     pub allocation_id: String,
     pub name: Option<String>,
+    /// The confined client that made it.
+    pub owner: Option<String>,
     pub state: &'static str,
     /// Its state is ACTIVE all the same.
     pub paused: bool,
@@ -65,7 +67,7 @@ impl From<CapabilityCondition> for Condition {
 }
 
 impl From<SandboxDescription> for Row {
-    fn from(SandboxDescription { run, name, end_reason, is_paused, .. }: SandboxDescription) -> Self {
+    fn from(SandboxDescription { run, name, owner, end_reason, is_paused, .. }: SandboxDescription) -> Self {
         let mut run = run.unwrap_or_default();
         let created = run.created_at.unwrap_or_default();
         let (state, diagnostic) = match run.status() {
@@ -83,6 +85,7 @@ impl From<SandboxDescription> for Row {
             id: run.id,
             allocation_id: run.allocation_id,
             name,
+            owner,
             state,
             paused: is_paused,
             exit_code: run.exit_code,

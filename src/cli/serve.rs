@@ -6,6 +6,7 @@ use anyhow::Result;
 use base::blocking;
 use cluster::{
     control_plane::Link,
+    kubelet::Plugin,
     kubernetes::{self, Publisher},
 };
 use model::config::{self, Config};
@@ -30,6 +31,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     // All that can be wrong with the input is found before anything is changed.
     let config = node::named(Config::load(arguments.config.as_deref())?);
     let link = Link::new(&config)?;
+    let plugin = Plugin::new(&config)?;
     node::pools(&config)?;
     node::require_root()?;
     let clients = tls::Listener::for_clients(&config)?;
@@ -46,6 +48,8 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
         node: node.clone(),
         link: link.clone(),
         publisher: Publisher::new(&node.config),
+        plugin,
+        confinement: None,
         stopping: CancellationToken::new(),
         caller: Caller::Root,
         unclaimed: Default::default(),

@@ -128,6 +128,7 @@ struct Row {
     layers: u32,
     damage: Option<String>,
     not_restorable: Option<String>,
+    owner: Option<String>,
     #[serde(skip)]
     age: Duration,
 }
@@ -145,11 +146,25 @@ impl From<Snapshot> for Row {
             layers,
             damage,
             not_restorable,
+            owner,
         } = snapshot;
         let created_at = wire::timestamp(created_unix_millis).to_string();
         let age = (UNIX_EPOCH + Duration::from_millis(created_unix_millis)).elapsed().unwrap_or_default();
         let kind = if has_memory { "checkpoint" } else { "commit" };
-        Self { id, name, kind, size_bytes, created_at, sandbox, parent, layers, damage, not_restorable, age }
+        Self {
+            id,
+            name,
+            kind,
+            size_bytes,
+            created_at,
+            sandbox,
+            parent,
+            layers,
+            damage,
+            not_restorable,
+            owner,
+            age,
+        }
     }
 }
 

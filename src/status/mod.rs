@@ -49,6 +49,8 @@ pub struct Status {
     pub control_plane: Option<ControlPlane>,
     /// Absent outside Kubernetes.
     pub kubernetes: Option<Kubernetes>,
+    /// Absent unless it is turned on.
+    pub device_plugin: Option<cluster::kubelet::Status>,
     /// Absent with no `capacity_group.file`, and until the node is ready.
     pub capacity_group: Option<Fit>,
     /// As in reports.
@@ -324,6 +326,7 @@ impl Status {
             ]
             .concat(),
             kubernetes: publisher.map(Publisher::status),
+            device_plugin: None,
             capacity_group: fit,
             labels: node.labels(),
             transitions: transitions(node, &records),

@@ -185,6 +185,11 @@ impl Layout {
         self.root.join("secrets")
     }
 
+    /// The slots that the kubelet has given to pods.
+    pub fn pods(&self) -> PathBuf {
+        self.root.join("pods")
+    }
+
     pub fn snapshots(&self) -> PathBuf {
         self.root.join("snapshots")
     }

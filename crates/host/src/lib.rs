@@ -5,6 +5,7 @@
 
 pub mod cgroup;
 pub mod clock;
+pub mod containers;
 pub mod crypto;
 pub mod disk;
 pub mod facts;

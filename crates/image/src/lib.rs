@@ -58,7 +58,15 @@ pub struct Import<'a> {
     pub format: Format,
     pub progress: &'a Progress,
     pub has_room: HasRoom<'a>,
-    pub credentials: Option<&'a DockerConfig>,
+    pub requester: &'a Requester,
+}
+
+/// Who wants an image. The default is the node itself.
+#[derive(Default)]
+pub struct Requester {
+    pub credentials: Option<Arc<DockerConfig>>,
+    /// It gets what another's login has fetched only if the registry lets it in too.
+    pub is_confined: bool,
 }
 
 pub struct Images {
@@ -173,7 +181,9 @@ impl Images {
             }
             Reference::Rootfs(dir) => self.pack(dir, import),
         }?;
-        names::remember(&*self.names, Reference::canonical(text), &image, None)?;
+        let reference = Reference::canonical(text);
+        let name = names::Resolved { reference, image: image.clone(), top_digest: None, is_private: false };
+        names::remember(&*self.names, &name)?;
         Ok((image, hold))
     }
 

@@ -7,13 +7,16 @@ use serde::{Deserialize, Serialize};
 /// A job that writes one image to a new path each time must not grow the table for ever.
 const MAX_NAMES_OF_ONE: usize = 32;
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Resolved {
     pub reference: String,
     pub image: Image,
     /// Of the manifest or index that a registry had under this name.
     #[serde(default)]
     pub top_digest: Option<String>,
+    /// It was pulled with a login that came with the request.
+    #[serde(default)]
+    pub is_private: bool,
 }
 
 /// Where the names are kept.
@@ -25,17 +28,12 @@ pub trait Names: Send + Sync {
     fn delete(&self, reference: &str) -> Result<()>;
 }
 
-pub fn remember(
-    store: &dyn Names,
-    reference: String,
-    image: &Image,
-    top_digest: Option<String>,
-) -> Result<()> {
-    if store.get(&reference)?.is_some_and(|known| known.image == *image && known.top_digest == top_digest) {
+pub fn remember(store: &dyn Names, name: &Resolved) -> Result<()> {
+    if store.get(&name.reference)?.as_ref() == Some(name) {
         return Ok(());
     }
-    forget(store, &image.id, MAX_NAMES_OF_ONE - 1)?;
-    store.put(&Resolved { reference, image: image.clone(), top_digest })
+    forget(store, &name.image.id, MAX_NAMES_OF_ONE - 1)?;
+    store.put(name)
 }
 
 /// Forgets all but the newest `keep` names of an image.

@@ -15,8 +15,8 @@ use crate::{
 impl Images {
     /// Requests for one name that come together share one look-up and one download.
     pub(super) fn pull(&self, name: &Reference, import: Import<'_>) -> Result<(Image, Hold)> {
-        let (wish, cancelled) =
-            ((name.whole(), import.format, import.credentials.cloned()), &import.progress.cancelled);
+        let (requester, cancelled) = (import.requester, &import.progress.cancelled);
+        let wish = (name.whole(), import.format, requester.credentials.clone(), requester.is_confined);
         let outcome = loop {
             let mut other = match self.pulls.join(&wish) {
                 Ok(other) => other,
@@ -40,20 +40,21 @@ impl Images {
     }
 
     /// A digest that is cached needs no registry. A tag is looked up each time, and its last
-    /// meaning serves only while the registry is out of order.
+    /// meaning serves only while the registry is out of order. Neither holds for a confined client and a private image.
     fn pull_alone(&self, name: &Reference, import: Import<'_>) -> Result<(Image, Hold)> {
         let last = self.names.get(&name.whole())?;
         let top_digest = last.as_ref().and_then(|last| last.top_digest.clone());
+        let must_ask = import.requester.is_confined && last.as_ref().is_some_and(|last| last.is_private);
         let last = last.map(|resolved| self.cache.as_kept(Image { format: import.format, ..resolved.image }));
         let mut last = last.and_then(|image| self.cache.hold(&image).map(|hold| (image, hold)));
-        if let Some(cached) = last.take_if(|_| name.digest().is_some()) {
+        if let Some(cached) = last.take_if(|_| name.digest().is_some() && !must_ask) {
             return Ok(cached);
         }
         let settings = &self.config.images;
         let puller = Puller {
             settings,
             access: Access::Pull,
-            credentials: import.credentials,
+            credentials: import.requester.credentials.as_deref(),
             grants: &self.grants,
             deadline: tokio::time::Instant::now() + settings.pull_timeout,
             cancelled: &import.progress.cancelled,
@@ -76,10 +77,11 @@ impl Images {
                 pulled => return or_last(pulled?, last),
             }
         }
-        match pull_from(Place::origin(name), last.is_some()) {
+        match pull_from(Place::origin(name), last.is_some() && !must_ask) {
             Ok(new) => or_last(new, last),
             Err(error)
                 if error.is::<Unreachable>()
+                    && !must_ask
                     && let Some(cached) = last =>
             {
                 tracing::warn!("using the cached {name}: {error:#}");
@@ -104,7 +106,9 @@ impl Images {
         let top = registry.top(name)?;
         let top_digest = Digest::of(&top).to_string();
         let (image, hold) = self.assemble(registry, &manifest::from_manifest(registry, top)?, import)?;
-        names::remember(&*self.names, name.whole(), &image, Some(top_digest))?;
+        let (top_digest, is_private) = (Some(top_digest), import.requester.credentials.is_some());
+        let name = names::Resolved { reference: name.whole(), image: image.clone(), top_digest, is_private };
+        names::remember(&*self.names, &name)?;
         Ok(Some((image, hold)))
     }
 }

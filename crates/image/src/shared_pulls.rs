@@ -1,6 +1,9 @@
 //! Lets requests for one image that come together share one pull.
 
-use std::{collections::HashMap, sync::Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::Result;
 use base::lock;
@@ -9,8 +12,9 @@ use tokio::sync::watch;
 
 use crate::DockerConfig;
 
-/// Requests with other credentials share nothing, since each must be let in by the registry.
-type Wish = (String, Format, Option<DockerConfig>);
+/// Requests with other credentials share nothing, since each must be let in by the registry. The last is
+/// whether the client is confined.
+type Wish = (String, Format, Option<Arc<DockerConfig>>, bool);
 
 type Outcome = Option<Result<Image, String>>;
 

@@ -3,10 +3,12 @@
 pub mod capability;
 pub mod cgroup;
 pub mod config;
+pub mod confinement;
 pub mod dialect;
 pub mod image;
 pub mod name;
 pub mod network;
+pub mod owner;
 pub mod policy;
 pub mod profile;
 pub mod sandbox;

@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::owner::Owner;
+
 pub const PREFIX: &str = "secret:";
 pub const DOCKER_CONFIG_KEY: &str = ".dockerconfigjson";
 
@@ -15,6 +17,8 @@ pub struct Secret {
     pub keys: Vec<String>,
     pub labels: BTreeMap<String, String>,
     pub created_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
 }
 
 /// The contract's name for the namespace that is left empty.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::image::SNAPSHOT_PREFIX as PREFIX;
 use crate::{
     image::{Defaults, Image},
+    owner::Owner,
     sandbox::{Amounts, Lifetime, Record, Request, Setup, mounts::Mount},
 };
 
@@ -27,6 +28,8 @@ pub struct Snapshot {
     pub created_ms: u64,
     pub layer: Seal,
     pub checkpoint: Option<Checkpoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
 }
 
 /// What a file was when it was written.

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use base::{quantity::format_bytes, text::quoted};
 use host::{clock, disk};
-use image::{DockerConfig, Entry, Hold, Import, Progress, names};
+use image::{Entry, Hold, Import, Progress, Requester, names};
 use model::{
     image::{Format, Image, Reference},
     sandbox::{Environment, Lifetime, Record},
@@ -68,12 +68,12 @@ impl ImageCache {
         reference: &Reference,
         format: Format,
         progress: &Progress,
-        credentials: Option<&DockerConfig>,
+        requester: &Requester,
     ) -> Result<(Image, Hold)> {
         if let Reference::Snapshot(name) = reference {
             return self.machine.images.snapshot(name);
         }
-        let import = Import { format, progress, credentials, has_room: &|bytes| self.make_room(bytes) };
+        let import = Import { format, progress, requester, has_room: &|bytes| self.make_room(bytes) };
         let imported = self.machine.images.import(text, reference, import);
         self.registry
             .counters
@@ -162,7 +162,7 @@ impl ImageCache {
             if let Some(id) = now.sandboxes.first() {
                 ensure!(id != WARM_POOL, "it is warm_pool.image, or that of a template with a pool");
                 ensure!(
-                    !self.registry.find(id).is_ok_and(|sandbox| sandbox.record().has_files()),
+                    !self.registry.find(None, id).is_ok_and(|sandbox| sandbox.record().has_files()),
                     "the kept files of {id} need it; see `holdfast rm`"
                 );
                 bail!("the sandbox {id} runs on it");

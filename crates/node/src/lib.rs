@@ -24,6 +24,7 @@ mod archive;
 mod assembly;
 mod consistency;
 mod counters;
+mod disowning;
 mod driver;
 mod extension;
 mod facilities;

@@ -8,7 +8,10 @@ use std::{
 
 use base::{Fault, lock, text::quoted};
 use host::clock;
-use model::sandbox::{Record, outbox::Notice};
+use model::{
+    owner::{self, Owner},
+    sandbox::{Record, outbox::Notice},
+};
 use tokio::sync::watch;
 
 use crate::{
@@ -104,25 +107,37 @@ impl Registry {
         self.all().into_iter().filter(|sandbox| sandbox.is_listed()).collect()
     }
 
-    fn named(&self, name: &str) -> Option<Arc<Sandbox>> {
-        let named = self
-            .listed()
-            .into_iter()
-            .filter(|sandbox| sandbox.record().spec.request.name.as_deref() == Some(name));
-        named.max_by_key(|sandbox| sandbox.record().holds_name(name))
+    /// Those of the listed ones that exist for `viewer`.
+    pub fn seen_by(&self, viewer: Option<&Owner>) -> Vec<Arc<Sandbox>> {
+        let mut listed = self.listed();
+        listed.retain(|sandbox| owner::sees(viewer, sandbox.record().owner()));
+        listed
     }
 
-    /// By its id, its allocation's id, its name, or the start of its id.
-    pub fn find(&self, id: &str) -> Result<Arc<Sandbox>, LookupError> {
+    fn named(&self, viewer: Option<&Owner>, name: &str) -> Option<Arc<Sandbox>> {
+        let wanted = owner::full_name(name, viewer);
+        let named = self.seen_by(viewer).into_iter().filter_map(|sandbox| {
+            let record = sandbox.record();
+            let own = record.spec.request.name.as_deref()?;
+            (owner::full_name(own, record.owner()) == wanted).then(|| (record.holds_name(own), sandbox))
+        });
+        named.max_by_key(|(holds_it, _)| *holds_it).map(|(_, sandbox)| sandbox)
+    }
+
+    /// By its id, its allocation's id, its name, or the start of its id. Another's is as unknown as one that is not there.
+    pub fn find(&self, viewer: Option<&Owner>, id: &str) -> Result<Arc<Sandbox>, LookupError> {
+        let allocation = || self.allocation(id).filter(|_| viewer.is_none());
         if !self.contains(id)
-            && let Some(sandbox) = self.allocation(id).or_else(|| self.named(id))
+            && let Some(sandbox) = allocation().or_else(|| self.named(viewer, id))
         {
             return Ok(sandbox);
         }
         let sandboxes = lock(&self.sandboxes);
         let from_there =
             sandboxes.range(id.to_owned()..).take_while(|(known, _)| !id.is_empty() && known.starts_with(id));
-        let mut found = from_there.map(|(_, sandbox)| sandbox).filter(|sandbox| sandbox.is_listed());
+        let mut found = from_there
+            .map(|(_, sandbox)| sandbox)
+            .filter(|sandbox| sandbox.is_listed() && owner::sees(viewer, sandbox.record().owner()));
         match (found.next(), found.next()) {
             (Some(sandbox), None) => Ok(sandbox.clone()),
             (None, _) if id.starts_with(model::snapshot::PREFIX) => Err(LookupError::Snapshot(quoted(id))),

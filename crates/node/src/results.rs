@@ -41,7 +41,8 @@ fn snapshot(ending: &Ending, record: &Record, images: &ImageCache) -> Result<Roo
     let wish = Wish { defaults: None, memory: None, has_room: &|bytes| images.make_room(bytes) };
     let captured = machine.capture(record, wish)?;
     store.allow_snapshots()?;
-    let stored = machine.store_snapshot(record, captured)?;
+    // Its owner's quota was asked for the whole of its root when it was created.
+    let stored = machine.store_snapshot(record, captured, record.owner(), None)?;
     let (image, source) =
         stored.snapshot()?.image.clone().zip(record.environment()).context("it has no image")?;
     let (environment_id, reference, digest) =

@@ -11,7 +11,11 @@ use anyhow::{Context, anyhow};
 use base::{files, lock, random, text::quoted};
 use host::clock;
 use image::DockerConfig;
-use model::secret::{self, DOCKER_CONFIG_KEY, Secret};
+use model::{
+    confinement,
+    owner::{self, Owner},
+    secret::{self, DOCKER_CONFIG_KEY, Secret},
+};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 
@@ -28,8 +32,8 @@ pub enum SecretError {
     Invalid(String),
     #[error("{0}")]
     Unknown(String),
-    #[error("this node has {MAX_SECRETS} secrets, which is the limit; delete some")]
-    Full,
+    #[error("this {0} has {1} secrets, which is the limit; delete some")]
+    Full(&'static str, usize),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
@@ -53,7 +57,11 @@ pub struct Secrets {
 
 /// So that one secret's values cannot be passed off as another's.
 fn bound_to(secret: &Secret) -> Aad<String> {
-    Aad::from(format!("{}/{}", secret.id, secret.namespace))
+    Aad::from(format!("{}/{}", owner::full_name(&secret.id, secret.owner.as_ref()), secret.namespace))
+}
+
+fn unknown(id: &str) -> SecretError {
+    SecretError::Unknown(format!("there is no secret {}", quoted(id)))
 }
 
 fn check(values: &Values, is_docker_config: bool) -> std::result::Result<(), String> {
@@ -109,15 +117,17 @@ impl Secrets {
             && !path
                 .metadata()
                 .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename));
-        is_there
-            .then_some(path)
-            .ok_or_else(|| SecretError::Unknown(format!("there is no secret {}", quoted(id))))
+        is_there.then_some(path).ok_or_else(|| unknown(id))
     }
 
-    fn read(&self, id: &str) -> Result<Sealed> {
+    /// Another's is as unknown as one that is not there, and so is one whose owner cannot be read.
+    fn read(&self, viewer: Option<&Owner>, id: &str) -> Result<Sealed> {
         let sealed = serde_json::from_str(&files::read(&self.path(id)?)?)
             .ok()
             .filter(|sealed: &Sealed| sealed.secret.id == id);
+        if !owner::sees(viewer, sealed.as_ref().and_then(|sealed| sealed.secret.owner.as_ref())) {
+            return Err(unknown(id));
+        }
         Ok(sealed.with_context(|| {
             format!("the file of the secret {id} is damaged; delete the secret, and make it again")
         })?)
@@ -130,6 +140,7 @@ impl Secrets {
 
     pub fn create(
         &self,
+        owner: Option<&Owner>,
         namespace: &str,
         is_docker_config: bool,
         values: &Values,
@@ -145,7 +156,10 @@ impl Secrets {
         let _turn = lock(&self.creating);
         let count = self.ids().len();
         if count >= MAX_SECRETS {
-            return Err(SecretError::Full);
+            return Err(SecretError::Full("node", MAX_SECRETS));
+        }
+        if owner.is_some() && self.all(owner).len() >= confinement::MAX_SECRETS {
+            return Err(SecretError::Full("client", confinement::MAX_SECRETS));
         }
         self.make_key(count > 0)?;
         let secret = Secret {
@@ -155,6 +169,7 @@ impl Secrets {
             keys: values.keys().cloned().collect(),
             labels,
             created_ms: clock::unix_millis(),
+            owner: owner.cloned(),
         };
         let nonce = random::bytes();
         let sealed = self.key()?.seal_in_place_append_tag(
@@ -170,28 +185,33 @@ impl Secrets {
         Ok(sealed.secret)
     }
 
-    pub fn get(&self, id: &str) -> Result<Secret> {
-        self.read(id).map(|sealed| sealed.secret)
+    pub fn get(&self, viewer: Option<&Owner>, id: &str) -> Result<Secret> {
+        self.read(viewer, id).map(|sealed| sealed.secret)
     }
 
-    /// One whose file is damaged has only its id, by which it can be deleted.
-    fn describe(&self, id: String) -> Secret {
-        self.get(&id).unwrap_or(Secret { id, ..Secret::default() })
+    /// One whose file is damaged has only its id, by which the operator can delete it.
+    fn describe(&self, viewer: Option<&Owner>, id: &str) -> Result<Secret> {
+        match self.get(viewer, id) {
+            Err(SecretError::Failed(_)) if viewer.is_none() => {
+                Ok(Secret { id: id.into(), ..Secret::default() })
+            }
+            found => found,
+        }
     }
 
-    pub fn all(&self) -> Vec<Secret> {
-        self.ids().into_iter().map(|id| self.describe(id)).collect()
+    pub fn all(&self, viewer: Option<&Owner>) -> Vec<Secret> {
+        self.ids().iter().filter_map(|id| self.describe(viewer, id).ok()).collect()
     }
 
-    pub fn delete(&self, id: &str) -> Result<Secret> {
-        let (path, secret) = (self.path(id)?, self.describe(id.into()));
+    pub fn delete(&self, viewer: Option<&Owner>, id: &str) -> Result<Secret> {
+        let (path, secret) = (self.path(id)?, self.describe(viewer, id)?);
         files::remove(&path).and_then(|()| files::sync_dir(&self.dir))?;
         Ok(secret)
     }
 
     /// For a sandbox or a pull in `namespace`. No call returns them.
-    pub fn open(&self, id: &str, namespace: &str) -> Result<(Secret, Values)> {
-        let Sealed { secret, nonce, values } = self.read(id)?;
+    pub fn open(&self, viewer: Option<&Owner>, id: &str, namespace: &str) -> Result<(Secret, Values)> {
+        let Sealed { secret, nonce, values } = self.read(viewer, id)?;
         let namespace = secret::namespace(namespace);
         if secret.namespace != namespace {
             return Err(SecretError::Unknown(format!(
@@ -211,13 +231,13 @@ impl Secrets {
         Ok((secret, values.with_context(wrong)?))
     }
 
-    pub fn value(&self, id: &str, key: &str, namespace: &str) -> Result<String> {
-        let value = self.open(id, namespace)?.1.remove(key);
+    pub fn value(&self, viewer: Option<&Owner>, id: &str, key: &str, namespace: &str) -> Result<String> {
+        let value = self.open(viewer, id, namespace)?.1.remove(key);
         value.ok_or_else(|| SecretError::Unknown(format!("the secret {id} has no key {}", quoted(key))))
     }
 
-    pub fn login(&self, id: &str, namespace: &str) -> Result<DockerConfig> {
-        let (secret, values) = self.open(id, namespace)?;
+    pub fn login(&self, viewer: Option<&Owner>, id: &str, namespace: &str) -> Result<DockerConfig> {
+        let (secret, values) = self.open(viewer, id, namespace)?;
         let json = values.get(DOCKER_CONFIG_KEY).filter(|_| secret.is_docker_config);
         let json =
             json.ok_or_else(|| SecretError::Invalid(format!("the secret {id} is not a registry login")))?;

@@ -8,6 +8,8 @@ use guest::protocol::feature;
 use image::snapshots::{Needs, Stored};
 use model::{
     capability::{Feature, Key, admission::Refusal},
+    confinement::Confinement,
+    owner,
     sandbox::{EndReason, Environment, Phase},
     snapshot,
 };
@@ -30,6 +32,8 @@ pub struct Order {
     pub allow_secrets: bool,
     /// The sandbox runs no further, once the snapshot has been stored.
     pub stop: bool,
+    /// Whose it is to be, which need not be whose the sandbox is.
+    pub maker: Option<Arc<Confinement>>,
 }
 
 impl Sandbox {
@@ -86,9 +90,10 @@ impl Node {
             is_running || record.has_files(),
             "it has ended, and its files are gone; `run --keep-files` keeps them"
         );
-        order
-            .name
-            .as_ref()
+        let (owner, quota) =
+            order.maker.as_ref().map(|maker| (&maker.owner, maker.quota.snapshot_bytes)).unzip();
+        let name = order.name.as_ref().map(|name| owner::full_name(name, owner));
+        name.as_ref()
             .filter(|_| !order.replace)
             .map(|name| machine.images.snapshots.check_name_is_free(name))
             .transpose()?;
@@ -110,8 +115,8 @@ impl Node {
             stillness = (None, None);
         }
         self.store.allow_snapshots()?;
-        let stored = machine.store_snapshot(&record, captured)?;
-        if let Some(name) = &order.name {
+        let stored = machine.store_snapshot(&record, captured, owner, quota.flatten())?;
+        if let Some(name) = &name {
             machine.images.snapshots.name(&stored, name, order.replace)?;
             tracing::info!(sandbox = record.id, "{} is saved as the snapshot {name}", record.title());
         }

@@ -99,6 +99,7 @@ impl Keeper<'_> {
             created_ms: 0,
             dialect,
             login: None,
+            owner: None,
             template,
         });
         while self.node.sandboxes.pooled_in(&self.pool.id).len() < self.pool.size {
@@ -143,7 +144,13 @@ impl Keeper<'_> {
         let (node, text) = (self.node.clone(), self.pool.reference.clone());
         blocking(move || {
             let reference = Reference::parse(&text, Path::exists).map_err(|cause| anyhow!(cause))?;
-            node.images.import(&text, &reference, format, &node.machine.images.begin(&text), None)
+            node.images.import(
+                &text,
+                &reference,
+                format,
+                &node.machine.images.begin(&text),
+                &Default::default(),
+            )
         })
         .await
     }

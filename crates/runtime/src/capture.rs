@@ -20,6 +20,7 @@ use image::{
 };
 use model::{
     image::{Defaults, Image},
+    owner::Owner,
     sandbox::{Amounts, Record, Request},
     snapshot::{Binding, Checkpoint, MAX_LAYERS, Snapshot},
 };
@@ -111,8 +112,14 @@ impl Machine {
         Ok(Captured { draft, image, checkpoint, _below })
     }
 
-    /// Brings it to the disk. The sandbox may have gone on by now.
-    pub fn store_snapshot(&self, record: &Record, captured: Captured) -> Result<Arc<Stored>> {
+    /// Brings it to the disk. The sandbox may have gone on by now. `quota` bounds all of `owner`'s snapshots.
+    pub fn store_snapshot(
+        &self,
+        record: &Record,
+        captured: Captured,
+        owner: Option<&Owner>,
+        quota: Option<u64>,
+    ) -> Result<Arc<Stored>> {
         let Captured { mut draft, mut image, mut checkpoint, _below } = captured;
         let layer = draft.seal_layer()?;
         if let Some(checkpoint) = &mut checkpoint {
@@ -129,8 +136,9 @@ impl Machine {
             created_ms: clock::unix_millis(),
             layer,
             checkpoint,
+            owner: owner.cloned(),
         };
-        self.images.snapshots.store(draft, &snapshot)
+        self.images.snapshots.store(draft, &snapshot, quota)
     }
 
     fn describe_checkpoint(&self, record: &Record, helper_features: Vec<String>) -> Result<Checkpoint> {

@@ -37,6 +37,7 @@ pub fn describe(record: &Record, present: &Present, config: &Config) -> pb::Sand
         idle_seconds: is_live.then_some(present.idle_time.as_secs()),
         ended_unix_millis: record.ending().map(|ending| ending.ended_ms.unwrap_or(record.updated_ms)),
         is_paused: present.is_paused,
+        owner: record.owner().map(ToString::to_string),
         has_files: record.has_files(),
         usage: present.usage.map(usage),
     }

@@ -34,6 +34,7 @@ pub mod pb {
             tunnel::v1 as relay,
         },
         holdfast::agent::v1 as agent,
+        v1 as pod_resources, v1beta1 as device_plugin,
     };
 }
 

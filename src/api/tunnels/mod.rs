@@ -6,6 +6,7 @@ pub mod tunnel;
 use std::sync::{Arc, Mutex};
 
 use base::{Lane, files, lock, text::quoted};
+use model::owner::{self, Owner};
 use node::{Node, session::Session};
 use tonic::Status;
 use tunnel::{ID_PREFIX, Tunnel};
@@ -49,8 +50,13 @@ impl Tunnels {
         tunnels
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<Tunnel>> {
-        lock(&self.0).clone()
+    /// A tunnel is its sandbox's owner's.
+    pub(super) fn seen_by(&self, viewer: Option<&Owner>) -> Vec<Arc<Tunnel>> {
+        lock(&self.0)
+            .iter()
+            .filter(|one| owner::sees(viewer, one.sandbox.record().owner()))
+            .cloned()
+            .collect()
     }
 
     pub(super) fn add(&self, tunnel: &Arc<Tunnel>) -> Result<(), Status> {
@@ -72,8 +78,8 @@ impl Tunnels {
         Ok(())
     }
 
-    pub(super) fn find(&self, id: &str) -> Result<Arc<Tunnel>, Status> {
-        let found = lock(&self.0).iter().find(|tunnel| tunnel.terms.borrow().id == id).cloned();
+    pub(super) fn find(&self, viewer: Option<&Owner>, id: &str) -> Result<Arc<Tunnel>, Status> {
+        let found = self.seen_by(viewer).into_iter().find(|tunnel| tunnel.terms.borrow().id == id);
         found.ok_or_else(|| Status::not_found(format!("there is no tunnel {}", quoted(id))))
     }
 }

@@ -13,6 +13,7 @@ pub enum Filter {
     Label(String, Option<String>),
     Name(String),
     Id(String),
+    Owner(String),
     Ancestor(String),
     Status(&'static str),
     Exited(i32),
@@ -37,6 +38,7 @@ impl FromStr for Filter {
             }
             ("name", _) => Self::Name(value.into()),
             ("id", _) => Self::Id(value.into()),
+            ("owner", _) => Self::Owner(value.into()),
             ("ancestor" | "image", _) => Self::Ancestor(Reference::canonical(&anchored(value))),
             ("status" | "state", "CREATED" | "STARTING") => Self::Status("STARTING"),
             ("status" | "state", "RUNNING" | "ACTIVE") => Self::Status("ACTIVE"),
@@ -49,7 +51,10 @@ impl FromStr for Filter {
             ("reason", reason) if EndReason::VARIANTS.contains(&reason) => Self::Reason(reason.into()),
             ("reason", _) => return Err(unknown(value, EndReason::VARIANTS)),
             _ => {
-                return Err(unknown(key, &["label", "name", "id", "ancestor", "status", "exited", "reason"]));
+                return Err(unknown(
+                    key,
+                    &["label", "name", "id", "owner", "ancestor", "status", "exited", "reason"],
+                ));
             }
         })
     }
@@ -67,6 +72,7 @@ impl Filter {
             }
             Self::Name(pattern) => row.name.as_ref().is_some_and(|name| is_named(name, pattern)),
             Self::Id(start) => row.id.starts_with(start),
+            Self::Owner(owner) => row.owner.as_ref() == Some(owner),
             Self::Ancestor(image) => Reference::canonical(&row.image) == *image,
             Self::Status("PAUSED") => row.paused,
             Self::Status(state) => row.state == *state,

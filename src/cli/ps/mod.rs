@@ -20,7 +20,7 @@ pub struct Arguments {
     /// Print only the ids
     #[arg(short, long, conflicts_with = "json")]
     quiet: bool,
-    /// Show only those with this label=KEY[=VALUE], name, id, ancestor (an image), status, exited (a code) or reason
+    /// Show only those with this label=KEY[=VALUE], name, id, owner, ancestor (an image), status, exited (a code) or reason
     #[arg(short, long, value_name = "KEY=VALUE")]
     filter: Vec<Filter>,
     /// Print a JSON array
@@ -41,7 +41,7 @@ pub async fn run(Arguments { all, quiet, filter, json }: Arguments) -> Result<u8
 /// Its heading, whether it is shown when no row has anything in it, and its cells.
 type Column = (&'static str, bool, fn(&Row) -> Option<String>);
 
-const COLUMNS: [Column; 10] = [
+const COLUMNS: [Column; 11] = [
     ("ID", true, |row| Some(row.id.clone())),
     ("STATE", true, |row| Some(row.shown_state().into())),
     ("EXIT", true, |row| row.exit_code.map(|code| code.to_string())),
@@ -51,6 +51,7 @@ const COLUMNS: [Column; 10] = [
     ("IMAGE", true, |row| Some(clip(&printable(&row.image), 48))),
     ("COMMAND", true, |row| Some(clip(&printable(&row.command.join(" ")), 40))),
     ("NAME", false, |row| row.name.as_deref().map(printable)),
+    ("OWNER", false, |row| row.owner.as_deref().map(printable)),
     ("LABELS", false, labels),
 ];
 

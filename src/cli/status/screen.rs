@@ -7,7 +7,7 @@ use base::{
     quantity::{format_bytes, format_cpu},
     text::printable,
 };
-use cluster::kubernetes::Kubernetes;
+use cluster::{kubelet, kubernetes::Kubernetes};
 
 use crate::{
     cli::terminal::age,
@@ -242,6 +242,9 @@ impl Screen {
             if let Some(cluster) = &status.kubernetes {
                 self.field("Kubernetes", &kubernetes(cluster));
             }
+            if let Some(plugin) = &status.device_plugin {
+                self.field("Device plugin", &device_plugin(plugin));
+            }
         }
         status
             .warnings
@@ -291,6 +294,13 @@ fn kubernetes(cluster: &Kubernetes) -> String {
             format!("Node {} may be STALE ({last}): {error}. Local work goes on", cluster.node_name)
         }
     }
+}
+
+fn device_plugin(plugin: &kubelet::Status) -> String {
+    let kubelet::Status { resource, slots, healthy, pods, .. } = plugin;
+    let held: usize = pods.iter().map(|pod| pod.slots).sum();
+    let state = if plugin.registered { "" } else { "; the kubelet is NOT watching them" };
+    format!("{healthy} of {slots} slots of {resource} are healthy, and pods hold {held}{state}")
 }
 
 fn identity(own: &Identity) -> String {

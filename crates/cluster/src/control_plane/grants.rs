@@ -103,6 +103,12 @@ impl Grants {
         is_in_step
     }
 
+    /// How many could be used now.
+    pub fn in_force(&self) -> usize {
+        let (table, now) = (self.0.borrow(), clock::now());
+        table.by_id.values().filter(|grant| !grant.revoked.is_cancelled() && !grant.has_expired(now)).count()
+    }
+
     /// The grant for `token`, or why it is of no use.
     pub async fn check(&self, token: &[u8]) -> Result<Grant, &'static str> {
         let (hash, mut table) = (hex::encode(Sha256::digest(token.trim_ascii())), self.0.subscribe());

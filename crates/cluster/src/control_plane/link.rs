@@ -22,8 +22,8 @@ pub struct Link {
     pub identity: Option<Arc<Identity>>,
     pub grants: Grants,
     pub reporting: LastError,
-    pub(super) delivering: LastError,
-    pub(super) watching: LastError,
+    pub delivering: LastError,
+    pub watching: LastError,
     /// The reports that were rejected for good.
     pub rejected: AtomicU64,
     /// When the latest summary that the control plane took was begun.

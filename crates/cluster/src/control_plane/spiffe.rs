@@ -17,6 +17,7 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
+use sha2::{Digest, Sha256};
 use x509_parser::{extensions::GeneralName, time::ASN1Time};
 
 pub fn node(cluster: &str, id: &str) -> String {
@@ -37,6 +38,8 @@ pub struct Holder {
     pub name: Option<String>,
     pub begins: SystemTime,
     pub expires: SystemTime,
+    /// Of its public key. One of the whole certificate would not do, since a signature can be written in two ways.
+    pub key_digest: String,
 }
 
 impl Holder {
@@ -55,6 +58,7 @@ impl Holder {
             name: uris.next().filter(|_| uris.next().is_none()),
             begins: time(parsed.validity().not_before),
             expires: time(parsed.validity().not_after),
+            key_digest: hex::encode(Sha256::digest(parsed.public_key().raw)),
         })
     }
 

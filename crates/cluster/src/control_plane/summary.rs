@@ -105,7 +105,8 @@ fn summary(node: &Node, instance: String, sequence: i64) -> Result<pb::NodeSumma
 
 fn memory_diagnostics(node: &Node, room: &Room, records: &[Arc<Record>]) -> pb::NodeMemoryDiagnostics {
     let retiring = || records.iter().filter(|record| record.ending().is_some() && !record.released);
-    let ages = retiring().filter_map(|record| Some(node.sandboxes.find(&record.id).ok()?.since_update()));
+    let ages =
+        retiring().filter_map(|record| Some(node.sandboxes.find(None, &record.id).ok()?.since_update()));
     let own = node.machine.cgroups.iter().flat_map(|tree| [tree.system(), tree.self_tests()]);
     pb::NodeMemoryDiagnostics {
         local_commitment_bytes: signed(room.committed.memory_bytes),

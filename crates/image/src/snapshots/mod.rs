@@ -17,7 +17,11 @@ use anyhow::{Context, Result, ensure};
 use base::{files, lock, quantity::format_bytes, random, text::quoted};
 pub use export::Export;
 use host::layout::Layout;
-use model::{image::Image, snapshot::Snapshot};
+use model::{
+    image::Image,
+    owner::{self, Owner},
+    snapshot::Snapshot,
+};
 pub use stored::{Draft, Stored};
 
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +57,18 @@ struct Index {
 impl Index {
     fn title(&self, id: &str) -> String {
         self.names.iter().find(|(_, its)| *its == id).map_or(id, |(name, _)| name).into()
+    }
+
+    fn check_owners_quota(&self, owner: &Owner, bytes: u64, most: u64) -> Result<(), SnapshotError> {
+        let own = self.by_id.values().filter(|one| one.owner() == Some(owner));
+        let used: u64 = own.map(|one| one.bytes()).sum();
+        if used.saturating_add(bytes) <= most {
+            return Ok(());
+        }
+        let [bytes, used, most] = [bytes, used, most].map(format_bytes);
+        Err(SnapshotError::NoRoom(format!(
+            "it needs {bytes}, and this client's snapshots take {used} of its quota of {most}; remove some"
+        )))
     }
 }
 
@@ -103,6 +119,13 @@ impl Snapshots {
         index.by_id.get(id).cloned().ok_or_else(|| SnapshotError::Unknown(quoted(name)))
     }
 
+    /// The same, by what `viewer` calls it. Another's is as unknown as one that is not there.
+    pub fn find_for(&self, viewer: Option<&Owner>, name: &str) -> Result<Arc<Stored>, SnapshotError> {
+        let by_id = || self.find(name).ok().filter(|one| one.id == name && owner::sees(viewer, one.owner()));
+        let found = self.find(&owner::full_name(name, viewer)).ok().or_else(by_id);
+        found.ok_or_else(|| SnapshotError::Unknown(quoted(name)))
+    }
+
     /// Its name, or else its id.
     pub fn title(&self, id: &str) -> String {
         lock(&self.index).title(id)
@@ -147,14 +170,23 @@ impl Snapshots {
         )))
     }
 
+    /// Whether this much more would be within `most` for this owner's snapshots.
+    pub fn check_owners_quota(&self, owner: &Owner, bytes: u64, most: u64) -> Result<(), SnapshotError> {
+        lock(&self.index).check_owners_quota(owner, bytes, most)
+    }
+
     /// The draft's files have been sealed. It has no name yet. A self-test's is outside the quota.
-    pub fn store(&self, draft: Draft, snapshot: &Snapshot) -> Result<Arc<Stored>> {
+    pub fn store(&self, draft: Draft, snapshot: &Snapshot, owners_quota: Option<u64>) -> Result<Arc<Stored>> {
         let dir = self.layout.snapshots().join(&draft.id);
         draft.describe(snapshot)?;
         files::make_dir(&names_dir(&self.layout))?;
         let mut index = lock(&self.index);
+        let bytes = snapshot.layer.bytes + snapshot.memory_bytes();
+        if let Some((owner, most)) = snapshot.owner.as_ref().zip(owners_quota) {
+            index.check_owners_quota(owner, bytes, most)?;
+        }
         if snapshot.image.is_some() {
-            self.check_quota(&index, snapshot.layer.bytes + snapshot.memory_bytes())?;
+            self.check_quota(&index, bytes)?;
         }
         fs::rename(draft.dir.path(), &dir).context("cannot move it into place")?;
         let stored = Arc::new(Stored::load(dir, &draft.id));

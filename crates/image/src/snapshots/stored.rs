@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base::{files, lock, quantity::MIB, random};
 use host::{disk, mount};
-use model::snapshot::{Seal, Snapshot};
+use model::{
+    owner::Owner,
+    snapshot::{Seal, Snapshot},
+};
 use tempfile::TempDir;
 
 use super::seal;
@@ -99,6 +102,10 @@ impl Stored {
 
     pub fn snapshot(&self) -> Result<&Snapshot> {
         self.document.as_ref().map_err(|cause| anyhow::Error::msg(cause.clone()))
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.document.as_ref().ok()?.owner.as_ref()
     }
 
     pub fn memory_dir(&self) -> PathBuf {

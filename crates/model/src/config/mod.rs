@@ -144,7 +144,16 @@ impl Config {
             api: Api { listen: None, tls_dir: "/etc/holdfast/api".into(), dialect: Dialect::A },
             metrics: Some((Ipv4Addr::LOCALHOST, 9477).into()),
             control_plane: ControlPlane { max_unreported: 1000, ..ControlPlane::default() },
-            kubernetes: Kubernetes { kubeconfig: None, node_name: None, heartbeat: Duration::from_secs(60) },
+            kubernetes: Kubernetes {
+                kubeconfig: None,
+                node_name: None,
+                heartbeat: Duration::from_secs(60),
+                device_plugin: false,
+                kubelet_dir: "/var/lib/kubelet".into(),
+                slot_memory: Some(512 * MIB),
+                slot_storage: None,
+                widest_policy_file: None,
+            },
         })
     }
 

@@ -27,6 +27,11 @@ pub struct Kubernetes {
     pub kubeconfig: Option<PathBuf>,
     pub node_name: Option<String>,
     pub heartbeat: Duration,
+    pub device_plugin: bool,
+    pub kubelet_dir: PathBuf,
+    pub slot_memory: Option<u64>,
+    pub slot_storage: Option<u64>,
+    pub widest_policy_file: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

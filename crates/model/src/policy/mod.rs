@@ -56,6 +56,31 @@ pub struct Named<'a> {
     pub rule: &'a dyn Display,
 }
 
+/// In one line, for a message.
+impl Display for Policy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        fn each<'a>(label: &'a str, rules: &'a [impl Display]) -> impl Iterator<Item = String> + 'a {
+            rules.iter().map(move |rule| format!("{label}{rule}"))
+        }
+        match self {
+            Self::Unrestricted => f.write_str("unrestricted"),
+            Self::DenyAll => f.write_str("deny-all"),
+            Self::DnsDeny { domains } => {
+                write!(f, "all but lookups of {}", each("", domains).collect::<Vec<_>>().join(", "))
+            }
+            Self::Strict { cidrs, .. } => {
+                let own = self.rules();
+                let rules = each("", &own.domains)
+                    .chain(each("", cidrs))
+                    .chain(each("", &own.requests))
+                    .chain(each("private addresses for ", &own.private))
+                    .chain(each("the node's port ", &own.node_ports));
+                f.write_str(&rules.collect::<Vec<_>>().join(", "))
+            }
+        }
+    }
+}
+
 impl Policy {
     /// A strict policy; with no rules, that is deny-all.
     pub fn strict(domains: Vec<DomainRule>, cidrs: Vec<CidrRule>) -> Result<Self, String> {

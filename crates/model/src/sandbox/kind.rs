@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::outbox::Outbox;
-use crate::{dialect::Dialect, image::Image, policy::Policy};
+use crate::{dialect::Dialect, image::Image, owner::Owner, policy::Policy};
 
 /// An image, resolved once, that sandboxes are started from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +26,9 @@ pub struct Environment {
     /// The id of the secret that its image, and those that its runs mount, are pulled with.
     #[serde(default)]
     pub login: Option<String>,
+    /// The confined client that made it or, in a sandbox's record, the sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
 }
 
 /// The part of a record that only an allocation has.

@@ -11,6 +11,7 @@ use crate::{
     dialect::Dialect,
     image::Image,
     network::Attachment,
+    owner::Owner,
     policy::Policy,
 };
 
@@ -72,6 +73,10 @@ impl Record {
 
     pub fn environment(&self) -> Option<&Environment> {
         self.kind.environment()
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.environment()?.owner.as_ref()
     }
 
     pub fn allocation(&self) -> Option<&Allocation> {

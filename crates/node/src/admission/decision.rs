@@ -9,7 +9,9 @@ use base::lock;
 use model::{
     capability::admission::{self, Refusal, Room},
     config::Config,
+    confinement::Quota,
     image::Format,
+    owner::Owner,
     sandbox::{Kind, Payload, Record, Spec},
 };
 use tokio::sync::oneshot;
@@ -128,11 +130,25 @@ impl Decider {
         Ok(())
     }
 
-    pub fn check_name(&self, spec: &Spec) -> Result<(), CreateError> {
-        let Some(name) = spec.request.name.clone() else { return Ok(()) };
-        let mut records = self.drivers.registry.all().into_iter().map(|sandbox| sandbox.charged());
-        let holder = records.find(|record| record.holds_name(&name));
-        holder.map_or(Ok(()), |holder| Err(CreateError::NameTaken { name, id: holder.id.clone() }))
+    /// Against the other sandboxes of the same owner: its name, and that owner's quota.
+    pub fn check_owner(
+        &self,
+        spec: &Spec,
+        owner: Option<&Owner>,
+        quota: Option<&Quota>,
+    ) -> Result<(), CreateError> {
+        if spec.request.name.is_none() && quota.is_none() {
+            return Ok(());
+        }
+        let all: Vec<_> = self.drivers.registry.all().iter().map(|sandbox| sandbox.charged()).collect();
+        let own: Vec<&Record> =
+            all.iter().map(Arc::as_ref).filter(|record| record.owner() == owner).collect();
+        if let Some(name) = &spec.request.name
+            && let Some(holder) = own.iter().find(|record| record.holds_name(name))
+        {
+            return Err(CreateError::NameTaken { name: name.clone(), id: holder.id.clone() });
+        }
+        quota.map_or(Ok(()), |quota| quota.admit(spec, &own).map_err(CreateError::OverQuota))
     }
 
     pub fn decide(
@@ -151,7 +167,8 @@ impl Decider {
             }
             self.check_allocation(request)?;
         }
-        self.check_name(&order.spec)?;
+        let owner = order.environment().and_then(|environment| environment.owner.as_ref());
+        self.check_owner(&order.spec, owner, order.quota.as_ref())?;
         let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
         let format = record.image().map(|image| image.format);
         let judged = match record.kind {

@@ -18,6 +18,7 @@ use decision::{Decider, Decision};
 use model::{
     capability::admission::{Refusal, Room},
     config::Config,
+    confinement::Confinement,
     sandbox::{EndReason, Kind, Payload, Record, Spec},
 };
 pub use order::{CreateError, Order};
@@ -112,8 +113,13 @@ impl Admission {
     }
 
     /// Whether `spec` would be admitted now. Changes nothing, unless unused images are in its way.
-    pub async fn check(&self, _: QueuePlace, spec: &Spec) -> Result<(), CreateError> {
-        self.decider.check_name(spec)?;
+    pub async fn check(
+        &self,
+        _: QueuePlace,
+        spec: &Spec,
+        client: Option<&Confinement>,
+    ) -> Result<(), CreateError> {
+        self.decider.check_owner(spec, client.map(|one| &one.owner), client.map(|one| &one.quota))?;
         let host = &self.decider.drivers.host;
         let judge = async || -> Result<Result<Room, Shortfall>> {
             let facts = host.facts(false).await?.map_err(Shortfall::from);

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use model::{
     capability::admission::Refusal,
+    confinement::Quota,
     sandbox::{Environment, Handover, Kind, Phase, Record, Spec, mounts::Mount},
 };
 
@@ -18,12 +19,14 @@ pub struct Order {
     /// The caller holds their images, and the environment's.
     pub mounts: Vec<Mount>,
     pub handover: Handover,
+    /// That of its environment's owner.
+    pub quota: Option<Quota>,
 }
 
 impl Order {
     pub(crate) fn new(spec: Spec, kind: Kind) -> Self {
-        let (request, namespace, labels, mounts, handover) = Default::default();
-        Self { spec, kind, request, namespace, labels, mounts, handover }
+        let (request, namespace, labels, mounts, handover, quota) = Default::default();
+        Self { spec, kind, request, namespace, labels, mounts, handover, quota }
     }
 
     pub fn for_user(spec: Spec, environment: Environment) -> Self {
@@ -71,6 +74,8 @@ pub enum CreateError {
     Invalid(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error("{0}")]
+    OverQuota(String),
     #[error("the agent is shutting down")]
     Closed,
     #[error(

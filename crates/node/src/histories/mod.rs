@@ -60,6 +60,7 @@ fn environment() -> Environment {
         created_ms: 0,
         dialect,
         login: None,
+        owner: None,
         template: None,
     }
 }

@@ -149,7 +149,7 @@ async fn snapshot(
     let stored = blocking(move || {
         let pause = machine.hold_still(&record.id)?;
         let captured = machine.capture(&record, Wish { defaults: None, memory, has_room: &|_| true })?;
-        pause.end().and_then(|()| machine.store_snapshot(&record, captured))
+        pause.end().and_then(|()| machine.store_snapshot(&record, captured, None, None))
     });
     let (stored, trial) = (stored.await, go_on(context, sandbox).await?);
     let stored = stored.map_err(|error| Finding::Disproven(Fault::from_error(&error, MEND)))?;

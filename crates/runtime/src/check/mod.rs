@@ -7,8 +7,8 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use base::{files, text::printable};
-pub use compare::Discrepancy;
-use compare::{Problem, Survey, Thing};
+pub use compare::{Discrepancy, Problem};
+use compare::{Survey, Thing};
 use host::mount;
 use model::{config::Config, sandbox::Record};
 
