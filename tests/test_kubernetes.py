@@ -10,13 +10,14 @@ import time
 import pytest
 
 from support.agent import Agent, holdfast, runsc_wrapper
-from support.kubernetes import Kubernetes
+from support.kubernetes import Kubernetes, kustomized
 from support.system import HAS_CGROUP_V2, wait_for
 from vm import REPO
 
 pytestmark = pytest.mark.from_conda_forge("kubernetes")
 
 BASE, PREFIX = REPO / "deploy/kubernetes", "sandbox.holdfast.example/"
+INDEX = "batch.kubernetes.io/job-completion-index"
 STRICT = "STRICT_EGRESS_ENFORCEMENT"
 # A runsc that puts its sandboxes on the host's network.
 LEAK = """[[ $* =~ --bundle\\ ([^ ]+) ]] && sed -i -E 's|,?\\{"type":"network"[^}]*\\},?||' ${BASH_REMATCH[1]}/config.json
@@ -123,12 +124,36 @@ def test_a_pod_is_bound_to_the_node_that_proved_strict_egress(kube, agents):
 
 
 def test_the_sample_job_waits_for_all_that_it_asks_for(kube, agents):
-    selectors = ["-n", "holdfast", "-l", "job-name=holdfast-sample"]
+    def placements():
+        return [placement(kube, "-n", "holdfast", "-l", f"{INDEX}={index}") for index in (0, 1)]
+
+    kube.kubectl("label", "--overwrite", "node", "n1", f"{PREFIX}memory-limit=true")
+    # One node has the labels and no slots, and the other has slots and lacks the labels.
+    kube.offer_slots("n2", 2)
     kube.kubectl("apply", "-k", BASE / "sample")
-    if not HAS_CGROUP_V2:
-        assert placement(kube, *selectors) == "Pending: Unschedulable"
-        kube.kubectl("label", "node", "n1", f"{PREFIX}memory-limit=true")
-    wait_for(lambda: placement(kube, *selectors) == "n1", 60)
+    assert placements() == ["Pending: Unschedulable"] * 2
+    kube.offer_slots("n1", 1)
+    wait_for(lambda: sorted(placements()) == ["Pending: Unschedulable", "n1"], 60)
+
+
+def test_the_sample_passes_the_restricted_level(kube):
+    [job] = kustomized(BASE / "sample")
+    pod = job["spec"]["template"]["spec"]
+    kube.kubectl("create", "namespace", "restricted")
+    kube.kubectl("label", "namespace", "restricted", "pod-security.kubernetes.io/enforce=restricted")
+    wait_for(lambda: kube.get("serviceaccounts", "-n", "restricted")["items"])
+    assert kube.refusal_of_pod("restricted", pod) == ""
+    mount = {"volumes": [{"name": "agent", "hostPath": {"path": "/run/holdfast"}}]}
+    assert "violates PodSecurity" in kube.refusal_of_pod("restricted", pod | mount)
+
+
+def test_a_critical_pod_is_admitted_only_beside_the_bases_quota(kube):
+    pod = {
+        "priorityClassName": "system-node-critical",
+        "containers": [{"name": "c", "image": "example.com/c"}],
+    }
+    assert kube.refusal_of_pod("holdfast", pod) == ""
+    assert "insufficient quota to match these scopes" in kube.refusal_of_pod("default", pod)
 
 
 def test_it_writes_only_on_a_change_or_a_heartbeat_which_removes_a_forged_label(kube, agents, busybox):
@@ -247,17 +272,18 @@ def test_no_label_outlives_the_agent(kube, agents):
     ],
 )
 def test_an_overlay_overrides_the_image(kube, tmp_path, override, image):
-    [provisioned] = json.loads((REPO / "deploy/cat-factory/provision.json").read_text())["images"]
     overlay = {
         "resources": [os.path.relpath(BASE, tmp_path)],
-        "images": [{"name": provisioned["name"]} | override],
+        "images": [{"name": "registry.example.com/holdfast"} | override],
     }
     (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
     assert f"image: {image}\n" in kube.kubectl("apply", "-k", tmp_path, "--dry-run=server", "-o", "yaml")
 
 
 def test_the_manuals_overlay_keeps_the_loader_to_its_own_nodes(kube, tmp_path):
-    overlay = (REPO / "docs/kubernetes.md").read_text().split("```yaml")[1].split("```")[0]
+    overlay = (
+        (REPO / "docs/kubernetes.md").read_text().split("# my-overlay/kustomization.yaml")[1].split("```")[0]
+    )
     (tmp_path / "kustomization.yaml").write_text(
         overlay.replace("../deploy/kubernetes", os.path.relpath(BASE, tmp_path))
     )

@@ -10,9 +10,11 @@ resources:
   - namespace.yaml
   - rbac.yaml
   - own-node-only.yaml
+  - quota.yaml
   - daemonset.yaml
 configMapGenerator:
   # Any HOLDFAST_ variable. Its name has a hash, so a change rolls the DaemonSet.
   - name: holdfast-settings
     literals:
+      - HOLDFAST_KUBERNETES_DEVICE_PLUGIN=true
       - HOLDFAST_LOG_LEVEL=info

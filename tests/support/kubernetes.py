@@ -1,7 +1,9 @@
-"""etcd, kube-apiserver, kube-scheduler and three controllers, on loopback. There is no kubelet."""
+"""etcd, kube-apiserver, kube-scheduler and four controllers, on loopback. There is no kubelet."""
 
 import json
 import subprocess
+
+import yaml
 
 from vm import ASSETS
 
@@ -11,6 +13,22 @@ from .system import sh, wait_for
 PROGRAMS = ASSETS / "kubernetes/bin"
 SERVER = "https://127.0.0.1:16443"
 AGENT = "system:serviceaccount:holdfast:holdfast-agent"
+# As on GKE, a pod of a system priority is admitted only if a quota covers it.
+CRITICAL = {"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]}
+LIMITS = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "ResourceQuotaConfiguration",
+    "limitedResources": [{"resource": "pods", "matchScopes": [CRITICAL]}],
+}
+ADMISSION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "AdmissionConfiguration",
+    "plugins": [{"name": "ResourceQuota", "configuration": LIMITS}],
+}
+
+
+def kustomized(directory):
+    return list(yaml.safe_load_all(sh(f"{PROGRAMS}/kubectl kustomize {directory}")))
 
 
 class Kubernetes:
@@ -23,6 +41,7 @@ class Kubernetes:
         (home / "audit.json").write_text(
             json.dumps(audit | {"rules": [{"level": "Metadata", "users": [AGENT]}]})
         )
+        (home / "admission.json").write_text(json.dumps(ADMISSION))
         sh(f"openssl genrsa -out {home}/accounts.key 2048")
         self.admin = self.kubeconfig("admin", "admin")
 
@@ -55,7 +74,9 @@ class Kubernetes:
         self.start_server()
         common = f"--kubeconfig={self.admin} --leader-elect=false --secure-port=0"
         self._spawn("kube-scheduler", common)
-        self._spawn("kube-controller-manager", f"{common} --controllers=daemonset,job,serviceaccount")
+        self._spawn(
+            "kube-controller-manager", f"{common} --controllers=daemonset,job,serviceaccount,resourcequota"
+        )
         return self
 
     def start_server(self):
@@ -68,6 +89,7 @@ class Kubernetes:
             --authorization-mode=RBAC --allow-privileged --disable-admission-plugins=TaintNodesByCondition
             --service-account-issuer=https://kubernetes.test --service-account-key-file={home}/accounts.key
             --service-account-signing-key-file={home}/accounts.key
+            --admission-control-config-file={home}/admission.json
             --audit-policy-file={home}/audit.json --audit-log-path={home}/audit.log""",
         )
         wait_for(
@@ -116,6 +138,17 @@ class Kubernetes:
             "-f-",
             document={"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status},
         )
+
+    def offer_slots(self, node, count):
+        """What the kubelet would report for the device plugin."""
+        room = {"holdfast.example/sandbox": str(count)}
+        patch = json.dumps({"status": {"capacity": room, "allocatable": room}})
+        self.kubectl("patch", "node", node, "--subresource=status", "-p", patch)
+
+    def refusal_of_pod(self, namespace, spec):
+        """What admission says against such a pod, which is nothing if it is admitted."""
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}
+        return self.attempt("create", "-n", namespace, "--dry-run=server", "-f-", document=pod).stderr
 
     def loader_credentials(self, node):
         """What the kubelet would give the DaemonSet's pod on that node."""

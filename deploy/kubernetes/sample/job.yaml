@@ -1,17 +1,20 @@
-# Runs one sandbox on a node that has proven its limits.
-# The pod is only a client. It is not sandboxed, and with the agent's socket it is root on the node.
+# Four rollouts, two at a time, each in a sandbox of its own. The pods pass the restricted Pod Security level.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: holdfast-sample
 spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 2
+  backoffLimitPerIndex: 2
   ttlSecondsAfterFinished: 600
-  backoffLimit: 2
   template:
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # A slot proves only the node's required_capabilities, which may be fewer than these.
       nodeSelector:
         sandbox.holdfast.example/ready: "true"
         sandbox.holdfast.example/memory-limit: "true"
@@ -25,27 +28,27 @@ spec:
             - --memory=256Mi
             - --ephemeral-storage=64Mi
             - --allow-domain=example.com
-            - curlimages/curl
+            - --env=ROLLOUT=$(JOB_COMPLETION_INDEX)
+            - busybox
             - --
-            - -sS
-            - https://example.com
+            - sh
+            - -c
+            - wget -qO /tmp/page http://example.com/ && echo "rollout $ROLLOUT fetched `wc -c </tmp/page` bytes"
           securityContext:
-            runAsUser: 0
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
           resources:
             requests:
               cpu: 10m
-              # For the sandbox, which the scheduler cannot see.
-              memory: 272Mi
-          volumeMounts:
-            - name: agent
-              mountPath: /run/holdfast
-              readOnly: true
-      volumes:
-        - name: agent
-          hostPath:
-            path: /run/holdfast
-            type: Directory
+              memory: 32Mi
+            limits:
+              memory: 64Mi
+              # One sandbox at a time. The slot stands for the sandbox's memory, and brings the agent's socket.
+              holdfast.example/sandbox: 1
