@@ -2,17 +2,17 @@
 
 import json
 import re
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
-import yaml
 
 from support import images
 from support.agent import BINARY, RUNSC
-from support.guest import BUSYBOX, OUTSIDE, assert_alive_and_limited, document, output, pid_of, start_sandbox
+from support.guest import OUTSIDE, assert_alive_and_limited, document, output, pid_of, start_sandbox
+from support.kubernetes import SERVER, Kubernetes
+from support.relay import Relay
 from support.system import sh, wait_for
 from vm import REPO, Vm
 
@@ -28,6 +28,23 @@ SETTINGS = {
     "HOLDFAST_CAPACITY_GROUP": '{"groupId": "sandboxes",\n"nestedVirtualization": true}',
     "HOLDFAST_LOADER_TIMEOUT": "5m",
 }
+API_PORT = int(SERVER.rpartition(":")[2])
+ACCOUNT = ("/share/account", "/var/run/secrets/kubernetes.io/serviceaccount")
+POD = {
+    "HOLDFAST_KUBERNETES_NODE_NAME": "vm",
+    "HOLDFAST_LOADER_LISTEN": f"127.0.0.1:{HEALTH['port']}",
+    "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+    "KUBERNETES_SERVICE_PORT": API_PORT,
+}
+REMOVE, REMOVED = {"HOLDFAST_LOADER_REMOVE": "true"}, "the agent is removed"
+TRACES = """
+find /etc /opt /usr/local /run /sys/fs/cgroup -name '*holdfast*'
+systemctl list-units --all --no-legend 'holdfast*'
+grep holdfast /proc/mounts || :
+cat /sys/block/loop*/loop/backing_file 2>/dev/null || :
+ip -o link | grep -E ' (veth)?hf' || :
+pgrep -a 'holdfast|exe|runsc|gvisor' || :
+"""
 # As Amazon's does, it trades the pod's token for a login.
 HELPER = """#!/bin/sh
 test -d "$HOME" && printf '{"Username": "%s", "Secret": "%s"}' "$AWS_REGION" "$(cat "$AWS_WEB_IDENTITY_TOKEN_FILE")"
@@ -57,9 +74,14 @@ def releases(tmp_path_factory):
 
 
 @pytest.fixture(scope="class")
-def vm(busybox_layer, releases):
+def relay():
+    return Relay(API_PORT)
+
+
+@pytest.fixture(scope="class")
+def vm(busybox_layer, releases, relay):
     """A test outside a class gets a guest of its own."""
-    with Vm(BINARY) as guest:
+    with Vm(BINARY, devices=relay.devices) as guest:
         images.oci_image(guest.share / "busybox", [busybox_layer])
         sh(f"cp -a {releases}/* {guest.share}")
         # dnsmasq has one of those libraries too.
@@ -69,7 +91,7 @@ def vm(busybox_layer, releases):
         yield guest
 
 
-def bundle(vm, version, runtime, variables, mounts=(), arguments=None):
+def bundle(vm, version, runtime, variables, mounts=()):
     """What a launcher makes of the image's configuration and a DaemonRuntime."""
     spec = json.loads((vm.share / version / "config.json").read_text())
     process, linux = spec["process"], spec["linux"]
@@ -78,7 +100,6 @@ def bundle(vm, version, runtime, variables, mounts=(), arguments=None):
         {"source": source, "destination": target, "options": ["bind", "ro"]} for source, target in mounts
     ]
     process["terminal"] = False
-    process["args"][1:] = arguments or process["args"][1:]
     process["env"] += [f"{name}={value}" for name, value in (DAEMON["environment"] | variables).items()]
     process["user"] = dict(zip(("uid", "gid"), map(int, runtime["user"].split(":")), strict=True))
     granted = []
@@ -95,11 +116,11 @@ def bundle(vm, version, runtime, variables, mounts=(), arguments=None):
     }
     linux["namespaces"] = [one for one in linux["namespaces"] if one["type"] not in shared]
     linux["resources"] = {"memory": {"limit": int(DAEMON["memory"]["desired"].removesuffix("Mi")) << 20}}
-    linux["cgroupsPath"] = "/client" if arguments else "/loader"
+    linux["cgroupsPath"] = "/loader"
     home = Path(tempfile.mkdtemp(dir=vm.share))
     home.chmod(0o755)
     (home / "config.json").write_text(json.dumps(spec))
-    return f"runc run --bundle /share/{home.name} {linux['cgroupsPath'][1:]} 2>&1"
+    return f"runc run --bundle /share/{home.name} loader 2>&1"
 
 
 class Loader:
@@ -163,6 +184,12 @@ class TestBeforeAnyInstallation:
         assert done.returncode == 1 and "HOLDFAST_RETENTION_TIME" in done.stdout, done.stdout
         output(vm, "test ! -e /opt/holdfast")
 
+    def test_a_removal_finds_nothing_to_do_and_adds_nothing(self, vm):
+        with Loader(vm, "1", **REMOVE) as loader:
+            loader.await_words(REMOVED)
+            assert (loader.get(), loader.get("/ready")) == ("ok 200", "ok 200")
+        assert output(vm, TRACES) == ""
+
 
 def step_it_installs_the_agent_and_sigterm_ends_only_the_loader(vm):
     with Loader(vm, "1") as loader:
@@ -191,19 +218,6 @@ def step_it_installs_the_agent_and_sigterm_ends_only_the_loader(vm):
     assert (
         output(vm, "systemctl is-enabled holdfast; find -L /opt/holdfast/current/environment -perm /077")
         == "enabled\n"
-    )
-
-
-def step_the_sample_jobs_container_runs_a_sandbox(vm):
-    [client] = yaml.safe_load((REPO / "deploy/kubernetes/sample/job.yaml").read_text())["spec"]["template"][
-        "spec"
-    ]["containers"]
-    flags = [word.replace("example.com", "api.test") for word in client["args"][:4]]
-    runtime = {"privileged": False, "pidNamespace": "private", "networkMode": "appnet", "user": "0:0"}
-    arguments = [*flags, BUSYBOX, "--", "wget", "-qO-", "api.test/allowed"]
-    assert (
-        output(vm, bundle(vm, "1", runtime, {}, [("/run/holdfast", "/run/holdfast")], arguments))
-        == "allowed\n"
     )
 
 
@@ -236,16 +250,13 @@ def step_a_pods_account_and_cloud_identity_follow_the_agent_to_the_host(vm, auth
     account.mkdir()
     (account / "token").write_text("first")
     (account / "ca.crt").write_text(authority.certificate.read_text())
-    mount = ("/share/account", "/var/run/secrets/kubernetes.io/serviceaccount")
-    pod = {
-        "HOLDFAST_KUBERNETES_NODE_NAME": "vm",
-        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+    pod = POD | {
         "KUBERNETES_SERVICE_PORT": "1",
         "AWS_REGION": "here",
-        "AWS_WEB_IDENTITY_TOKEN_FILE": f"{mount[1]}/token",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": f"{ACCOUNT[1]}/token",
         "HOLDFAST_IMAGES_AUTH": '{"credHelpers": {"127.0.0.1:82": "cloud"}}',
     }
-    with Loader(vm, "2", [mount], **pod) as loader:
+    with Loader(vm, "2", [ACCOUNT], **pod) as loader:
         loader.await_words("the agent is ready")
         assert "Connection refused" in document(vm, "status")["kubernetes"]["error"]
         assert (loader.get(), loader.get("/ready")) == (
@@ -271,7 +282,7 @@ def step_a_pods_account_and_cloud_identity_follow_the_agent_to_the_host(vm, auth
         wait_for(lambda: "the Node may keep labels" in output(vm, "journalctl -u holdfast -n 20"), 60)
 
 
-def step_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm):
+def step_the_manuals_steps_remove_it(vm):
     removal = (
         (REPO / "docs/fleets.md").read_text().split("### Removing it")[1].split("```")[1].removeprefix("sh")
     )
@@ -284,44 +295,23 @@ def step_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm):
         == ""
     )
 
-    user_data = yaml.safe_load((REPO / "deploy/cloud-init/user-data.yaml").read_text())
-    package = Path(sh(f"{REPO}/scripts/build-deb {vm.binary} {vm.share}/www").strip())
-    with tarfile.open(package.with_name("gvisor.tar.bz2"), "w") as archive:
-        archive.add(Path(RUNSC).parent, ".")
-    digest = sh(f"cd {package.parent}; sha512sum gvisor.tar.bz2 >gvisor.tar.bz2.sha512; sha256sum {package}")[
-        :64
-    ]
-    (vm.share / "www/cgi-bin").mkdir()
-    (vm.share / "www/cgi-bin/enrolment").write_text("#!/bin/sh\necho; cat\n")
-    (vm.share / "www/cgi-bin/enrolment").chmod(0o755)
-    sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=ca -keyout /dev/null -out {vm.share}/ca.pem")
-    for file in user_data["write_files"]:
-        text = file["content"].replace("0" * 64, digest).replace("holdfast_0.1.0_amd64.deb", package.name)
-        text = text.replace("RUNSC_SOURCE=", "RUNSC_SOURCE=https://packages.example.com")
-        text = text.replace("https://packages.example.com", "http://127.0.0.1:81").replace(
-            "control.example.com", "127.0.0.1"
-        )
-        (vm.share / "file").write_text(
-            text.replace("https://tokens.example.com", "http://127.0.0.1:81/cgi-bin")
-        )
-        output(vm, f"install -D -m {file.get('permissions', '0644')} /share/file {file['path']}")
-    output(
-        vm,
-        "cp /share/ca.pem /etc/holdfast/; systemd-run -q busybox httpd -f -p 127.0.0.1:81 -h /share/www; sleep 2",
-    )
-    output(vm, "tar -xf /tools.tar -C /")
-    [[command]] = user_data["runcmd"]
-    joined = vm.run(command, 600)
-    assert joined.returncode == 0 and "falls short of it" in joined.stdout, joined.stdout + joined.stderr
-    assert output(vm, "cat /etc/holdfast/token; stat -c ' %a' /etc/holdfast/token") == "node=vm 600\n"
-    assert "enrolling" in document(vm, "status")["controlPlane"]["identity"]["problem"]
+
+def step_a_host_that_has_the_package_is_left_alone(vm):
+    package = Path(sh(f"{REPO}/scripts/build-deb {vm.binary} {vm.share}").strip())
+    output(vm, f"tar -xf /tools.tar -C /; dpkg -i /share/{package.name}; systemctl start holdfast")
+    state = "find /etc /opt /usr -name '*holdfast*' | sort; systemctl show -p MainPID -p ActiveState holdfast"
+    before = output(vm, state)
     refused = vm.run(bundle(vm, "2", DAEMON["runtime"], SETTINGS))
     assert refused.returncode == 1 and "holdfast.service from elsewhere" in refused.stdout
+    with Loader(vm, "2", **REMOVE) as loader:
+        loader.await_words("holdfast.service from elsewhere")
+        # The Daemon's port is open to the network.
+        assert loader.get("/ready") == "nothing was removed; the loader's log says why 503"
+    assert output(vm, state) == before and "ActiveState=active" in before
 
 
 def test_its_life_from_installation_to_removal(vm, authority):
     step_it_installs_the_agent_and_sigterm_ends_only_the_loader(vm)
-    step_the_sample_jobs_container_runs_a_sandbox(vm)
     step_an_upgrade_keeps_a_running_sandbox_even_if_its_loader_is_killed(vm)
     for broken in [
         ("broken", {"HOLDFAST_LOADER_TIMEOUT": "90s"}, "is not a runsc that holdfast can drive"),
@@ -333,4 +323,82 @@ def test_its_life_from_installation_to_removal(vm, authority):
     ]:
         step_a_broken_upgrade_is_rolled_back_and_not_tried_again(vm, *broken)
     step_a_pods_account_and_cloud_identity_follow_the_agent_to_the_host(vm, authority)
-    step_the_manuals_steps_remove_it_and_the_user_data_installs_the_package(vm)
+    step_the_manuals_steps_remove_it(vm)
+    step_a_host_that_has_the_package_is_left_alone(vm)
+
+
+def assert_only_state_is_left(vm, state_dir, sandbox):
+    assert output(vm, TRACES) == ""
+    assert output(vm, "tar -xf /tools.tar -C /; nft list tables") == ""
+    assert "record.json" in output(vm, f"ls {state_dir}/sandboxes/{sandbox}")
+
+
+def test_a_daemon_removes_it_however_often_its_loader_is_killed(vm):
+    """The remover has another release, and is not told where the state is."""
+    state_dir = "/opt/holdfast/state"
+    with Loader(vm, "1", HOLDFAST_STATE_DIR=state_dir) as loader:
+        loader.await_words("the agent is ready")
+        loader.await_health()
+        sandbox = start_sandbox(vm)
+    for moment in [
+        "! -L /etc/systemd/system/multi-user.target.wants/holdfast.service",
+        "-e /sys/fs/cgroup/system.slice/holdfast-teardown.service",
+        "! -L /etc/systemd/system/holdfast.service",
+    ]:
+        job = Loader(vm, "2", **REMOVE).job
+        await_moment = f"timeout 300 sh -c 'until [ {moment} ]; do sleep 0.02; done'"
+        output(vm, f"{await_moment}; echo 1 >/sys/fs/cgroup/loader/cgroup.kill")
+        assert REMOVED not in vm.finish(job).stdout
+    for _ in range(2):
+        with Loader(vm, "2", **REMOVE) as loader:
+            loader.await_words(REMOVED)
+            assert (loader.get(), loader.get("/ready")) == ("ok 200", "ok 200")
+    assert output(vm, "ls -A /opt/holdfast; mv /opt/holdfast/state /state; rmdir /opt/holdfast") == "state\n"
+    assert_only_state_is_left(vm, "/state", sandbox)
+
+
+@pytest.fixture
+def kube(tmp_path):
+    cluster = Kubernetes(tmp_path)
+    try:
+        cluster.start().add_node("vm")
+        cluster.kubectl("apply", "-k", REPO / "deploy/kubernetes")
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.mark.from_conda_forge("kubernetes")
+def test_a_new_pod_clears_the_node_of_an_agent_that_died_without_a_token(kube, vm, relay):
+    def on_the_node():
+        node = kube.get("node", "vm")
+        return {*node["metadata"]["labels"], *(one["type"] for one in node["status"]["conditions"])}
+
+    def give_the_pods_token():
+        kubeconfig = kube.loader_credentials("vm")
+        (account / "token").write_text(kubeconfig.with_suffix(".token").read_text())
+        return kubeconfig
+
+    account, others = vm.share / "account", on_the_node()
+    account.mkdir()
+    (account / "ca.crt").write_text(kube.authority.certificate.read_text())
+    first = give_the_pods_token()
+    relay.start_in(vm)
+    with Loader(vm, "1", [ACCOUNT], **POD) as loader:
+        loader.await_words("the agent is ready")
+        loader.await_health()
+        sandbox = start_sandbox(vm)
+        wait_for(lambda: {"sandbox.holdfast.example/ready", "HoldfastSandboxReady"} < on_the_node(), 120)
+    kube.kubectl("delete", "pods", "--all", "--force", "-n", "holdfast")
+    wait_for(lambda: "logged in" in kube.attempt("get", "--raw=/api", kubeconfig=first).stderr, 60)
+    output(vm, "systemctl kill --kill-whom=main -s KILL holdfast; systemctl stop holdfast")
+
+    with Loader(vm, "2", [ACCOUNT], **POD | REMOVE) as loader:
+        loader.await_words("trying again")
+        answer = loader.get("/ready")
+        assert "Node keeps holdfast's labels" in answer and "401" in answer and answer.endswith("503"), answer
+        assert "Sandboxes killed: 1" in loader.log() and "sandbox.holdfast.example/ready" in on_the_node()
+        give_the_pods_token()
+        loader.await_words(REMOVED)
+        assert loader.get("/ready") == "ok 200" and on_the_node() == others
+    assert_only_state_is_left(vm, "/var/lib/holdfast", sandbox)

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use cluster::kubernetes::Credentials;
+use serde_json::{Value, json};
 
 use super::{
     container::Container,
@@ -49,21 +50,32 @@ impl Account {
         copies::keep_on_the_host(move || self.read().context("the pod needs automountServiceAccountToken"))
     }
 
-    fn read(&self) -> Result<Copies> {
-        let beside = |name: &str| kubeconfig().with_file_name(name);
-        let document = json!({
+    /// For the loader's own calls, with nothing written to the host.
+    pub fn credentials(&self) -> Credentials {
+        let dir = self.container.seen_from_outside(Path::new(IN_THE_POD));
+        Credentials::OfThePod(self.document(&dir).to_string())
+    }
+
+    /// A kubeconfig for the account's files in `dir`.
+    fn document(&self, dir: &Path) -> Value {
+        let file = |name: &str| dir.join(name).display().to_string();
+        json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "pod",
             "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
-            "clusters": [{"name": "pod", "cluster": {"server": self.server, "certificate-authority": "ca.crt"}}],
-            "users": [{"name": "pod", "user": {"tokenFile": "token"}}],
-        });
+            "clusters": [{"name": "pod", "cluster": {"server": self.server, "certificate-authority": file("ca.crt")}}],
+            "users": [{"name": "pod", "user": {"tokenFile": file("token")}}],
+        })
+    }
+
+    fn read(&self) -> Result<Copies> {
+        let beside = |name: &str| kubeconfig().with_file_name(name);
         let of_the_pod = |name: &str| self.container.read(&Path::new(IN_THE_POD).join(name));
         Ok(vec![
             (beside("token"), of_the_pod("token")?),
             (beside("ca.crt"), of_the_pod("ca.crt")?),
-            (kubeconfig(), serde_json::to_vec_pretty(&document)?),
+            (kubeconfig(), serde_json::to_vec_pretty(&self.document(Path::new("")))?),
         ])
     }
 }

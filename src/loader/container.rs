@@ -33,9 +33,9 @@ impl Container {
         })
     }
 
-    /// A path by which the host's side can walk the release. It has no absolute links.
-    pub fn release_from_outside(&self) -> PathBuf {
-        files::path_of(&self.root).join(self.release.strip_prefix("/").unwrap_or(&self.release))
+    /// A path by which the host's side reaches `path`, which must have no absolute links.
+    pub fn seen_from_outside(&self, path: &Path) -> PathBuf {
+        files::path_of(&self.root).join(path.strip_prefix("/").unwrap_or(path))
     }
 
     /// Links are followed within the container.

@@ -7,7 +7,10 @@ use std::{
 };
 
 use hyper::StatusCode;
-use tokio::{net::TcpListener, sync::Mutex};
+use tokio::{
+    net::TcpListener,
+    sync::{Mutex, watch},
+};
 
 use super::{service, upgrade::Outcome};
 use crate::api::plain_http::{self, Page};
@@ -21,6 +24,19 @@ struct Look {
     /// Why the agent is not healthy.
     ailment: Option<String>,
     has_stale_labels: bool,
+}
+
+/// The answer of a loader that removes the agent, on both paths: what is still in the way, if anything is.
+pub async fn serve_removal(listener: TcpListener, obstacle: watch::Receiver<Option<String>>) {
+    let page_at = move |path: String| match path.as_str() {
+        "/health" | "/ready" => Page::verdict(obstacle.borrow().clone()),
+        _ => no_such_page(),
+    };
+    plain_http::serve(listener, move |path| std::future::ready(page_at(path))).await;
+}
+
+fn no_such_page() -> Page {
+    Page::line(StatusCode::NOT_FOUND, "try /health or /ready")
 }
 
 #[derive(Default)]
@@ -48,7 +64,7 @@ impl Health {
                 look.ailment
                     .or(look.has_stale_labels.then(|| "the agent cannot write its Node's labels".into()))
             }
-            _ => return Page::line(StatusCode::NOT_FOUND, "try /health or /ready"),
+            _ => return no_such_page(),
         })
     }
 

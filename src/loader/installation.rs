@@ -12,7 +12,7 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -27,6 +27,9 @@ use super::{
     paths::{ROOT, current, path, releases},
     settings::Settings,
 };
+
+/// All that loaders put in the root. Each comes before those that it refers to.
+const CONTENTS: [&str; 7] = ["good", "current", "generations", "releases", "kubernetes", "cloud", "salt"];
 
 /// Makes or changes a link in one step, which a power cut will not undo.
 pub fn point(link: &Path, at: &Path) -> Result<()> {
@@ -58,6 +61,12 @@ fn make_whole(dir: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> 
     make()
         .inspect_err(|_| drop(files::remove(&draft)))
         .with_context(|| format!("cannot install {}", dir.display()))
+}
+
+/// Renames it first, so that half of a release is never taken for a whole one.
+fn discard(entry: &Path) -> Result<()> {
+    let doomed = entry.with_added_extension("old");
+    files::remove(if fs::rename(entry, &doomed).is_ok() { &doomed } else { entry })
 }
 
 fn copy_into(from: &Path, to: &Path) -> Result<()> {
@@ -92,6 +101,10 @@ impl Generation {
         self.0.with_added_extension("failed")
     }
 
+    pub fn environment(&self) -> PathBuf {
+        self.0.join("environment")
+    }
+
     fn release(&self) -> Option<PathBuf> {
         Some(fs::read_link(self.0.join("bin")).ok()?.parent()?.into())
     }
@@ -111,20 +124,27 @@ pub struct Installation {
 
 impl Installation {
     pub fn claim(patience: Duration) -> Result<Self> {
-        let lock = fs::create_dir_all(ROOT).and_then(|()| File::open(ROOT));
-        let lock = lock.with_context(|| format!("cannot create {ROOT} on the host"))?;
         let began = Instant::now();
-        while lock.try_lock().is_err() {
+        loop {
+            let lock = fs::create_dir_all(ROOT).and_then(|()| File::open(ROOT));
+            let lock = lock.with_context(|| format!("cannot create {ROOT} on the host"))?;
+            // The loader before may have removed the directory since it was opened.
+            if lock.try_lock().is_ok() && lock.metadata().is_ok_and(|dir| dir.nlink() > 0) {
+                return Ok(Self { _lock: lock });
+            }
             ensure!(began.elapsed() < patience, "another loader is still changing {ROOT}");
             std::thread::sleep(Duration::from_millis(200));
         }
-        Ok(Self { _lock: lock })
+    }
+
+    pub fn claim_if_present(patience: Duration) -> Result<Option<Self>> {
+        Path::new(ROOT).exists().then(|| Self::claim(patience)).transpose()
     }
 
     /// Puts the container's release and its settings on the host, where nothing uses them yet.
     pub fn add(&self, container: &Container, settings: &Settings) -> Result<Generation> {
         let release = &container.release;
-        make_whole(release, |draft| copy_into(&container.release_from_outside(), draft))?;
+        make_whole(release, |draft| copy_into(&container.seen_from_outside(release), draft))?;
         // Anyone can read a generation's name, so it must not let them test guesses at a secret.
         if !path("salt").exists() {
             files::replace_durably(&path("salt"), hex::encode(random::bytes::<16>()))?;
@@ -134,7 +154,7 @@ impl Installation {
         let dir = path("generations").join(hex::encode(&Sha256::digest(all)[..6]));
         make_whole(&dir, |draft| {
             ["bin", "systemd"].iter().try_for_each(|part| symlink(release.join(part), draft.join(part)))?;
-            symlink(&settings.socket, draft.join("socket"))?;
+            symlink(&settings.config.socket, draft.join("socket"))?;
             files::replace_durably(&draft.join("environment"), environment)?;
             let secrets = draft.join("files");
             fs::create_dir(&secrets)
@@ -178,10 +198,17 @@ impl Installation {
         generations.retain(|entry| !kept.iter().any(|one| one.0 == *entry || one.verdict() == *entry));
         let mut releases = files::children(&releases());
         releases.retain(|dir| !in_use.iter().any(|file| file.starts_with(dir)));
-        generations.into_iter().chain(releases).try_for_each(|entry| {
-            // Renamed first, so that half of a release is never taken for a whole one.
-            let doomed = entry.with_added_extension("old");
-            files::remove(if fs::rename(&entry, &doomed).is_ok() { &doomed } else { &entry })
-        })
+        generations.iter().chain(&releases).try_for_each(|entry| discard(entry))
+    }
+
+    /// Only what loaders make is removed, since an operator may have put state_dir in here.
+    pub fn remove(self) -> Result<()> {
+        for name in CONTENTS {
+            files::remove(&path(name).with_added_extension("new"))?;
+            files::remove(&path(name).with_added_extension("old"))?;
+            discard(&path(name))?;
+        }
+        fs::remove_dir(ROOT).ok();
+        Ok(())
     }
 }

@@ -13,7 +13,40 @@ fn namespace(process: &str, kind: &str) -> Option<u64> {
     Path::new(&format!("/proc/{process}/ns/{kind}")).metadata().ok().map(|file| file.ino())
 }
 
-pub fn require() -> Result<()> {
+/// What has started the loader, as far as its variables tell.
+#[derive(Clone, Copy)]
+enum Launcher {
+    /// It makes a pod of a Daemon, and leaves the Daemon's `runtime` out.
+    AlienOnKubernetes,
+    Kubelet,
+    Other,
+}
+
+impl Launcher {
+    fn of(given: impl Fn(&str) -> Option<String>) -> Self {
+        // Alien names its backend to every Daemon, and the kubelet names the API server to every pod.
+        if given("ALIEN_DEPLOYMENT_TYPE").as_deref() == Some("kubernetes") {
+            Self::AlienOnKubernetes
+        } else if given("KUBERNETES_SERVICE_HOST").is_some() {
+            Self::Kubelet
+        } else {
+            Self::Other
+        }
+    }
+
+    fn advice(self, of_a_daemon: &[&str], of_a_pod: &[&str]) -> String {
+        let (of_a_daemon, of_a_pod) = (of_a_daemon.join(" and "), of_a_pod.join(" and "));
+        match self {
+            Self::AlienOnKubernetes => "Alien's Kubernetes backend ignores a Daemon's `runtime`, so no setting of the \
+                Daemon can grant them. Remove the Daemon, and install the Helm chart deploy/helm/holdfast in this cluster"
+                .into(),
+            Self::Kubelet => format!("In the pod's spec, set {of_a_pod}"),
+            Self::Other => format!("In the Daemon, set {of_a_daemon} (in a pod, {of_a_pod})"),
+        }
+    }
+}
+
+pub fn require(given: impl Fn(&str) -> Option<String>) -> Result<()> {
     let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_CHROOT | CapabilitySet::SYS_PTRACE;
     let is_root = nix::unistd::geteuid().is_root();
     // Another user has no capability in effect, whatever the container was granted.
@@ -37,11 +70,7 @@ pub fn require() -> Result<()> {
     let (fields, in_a_pod): (Vec<_>, Vec<_>) =
         rights.into_iter().filter(|(has, ..)| !has).map(|(_, field, in_a_pod)| (field, in_a_pod)).unzip();
     if !fields.is_empty() {
-        bail!(
-            "the loader lacks rights on the host. In the Daemon, set {} (in a pod, {})",
-            fields.join(" and "),
-            in_a_pod.join(" and ")
-        );
+        bail!("the loader lacks rights on the host. {}", Launcher::of(given).advice(&fields, &in_a_pod));
     }
     ensure!(
         sees_systemd,

@@ -1,10 +1,16 @@
 //! The agent as a service of the host's systemd.
 
-use std::{path::Path, time::Duration};
+use std::{
+    fs,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base::{files, text};
 use host::tool;
+use model::config::DEFAULT_SOCKET;
 use tonic::transport::Endpoint;
 use wire::pb::agent::{GetStatusRequest, agent_client::AgentClient};
 
@@ -12,6 +18,8 @@ use super::{installation::point, paths};
 use crate::status::Status;
 
 const UNIT: &str = "holdfast.service";
+const TEARDOWN_UNIT: &str = "holdfast-teardown.service";
+const TEARDOWN_LOG: &str = "/run/holdfast-teardown.log";
 const UNITS: &str = "/etc/systemd/system";
 /// Where the package and `make install` put theirs.
 const OTHER_UNITS: [&str; 3] =
@@ -20,6 +28,10 @@ const COMMAND: &str = "/usr/local/bin/holdfast";
 const NEEDRESTART_DIR: &str = "/etc/needrestart/conf.d";
 const NEEDRESTART_RULE: &str = include_str!("../../packaging/needrestart.conf");
 const SYSTEMCTL_TIME: Duration = Duration::from_secs(90);
+/// Longer than the agent's TimeoutStopSec, after which systemd kills it.
+const STOP_TIME: Duration = Duration::from_secs(200);
+/// For a node that is full of sandboxes.
+const TEARDOWN_TIME: Duration = Duration::from_secs(600);
 /// For a loader that has been signalled to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(5);
@@ -36,12 +48,23 @@ fn systemctl(arguments: &[&str]) -> Result<String> {
     tool::run(command()?.args(arguments), "", SYSTEMCTL_TIME)
 }
 
+fn is_ours(link: &Path) -> bool {
+    link.read_link().is_ok_and(|target| target.starts_with(paths::current()))
+}
+
+fn boot_link() -> PathBuf {
+    Path::new(UNITS).join("multi-user.target.wants").join(UNIT)
+}
+
+fn needrestart_file() -> PathBuf {
+    Path::new(NEEDRESTART_DIR).join("holdfast.conf")
+}
+
 /// Two installations would undo each other's upgrades.
 pub fn refuse_another_installation() -> Result<()> {
     for unit in OTHER_UNITS.iter().chain([&UNITS]).map(|dir| Path::new(dir).join(UNIT)) {
-        let is_ours = unit.read_link().is_ok_and(|target| target.starts_with(paths::current()));
         ensure!(
-            is_ours || unit.symlink_metadata().is_err(),
+            is_ours(&unit) || unit.symlink_metadata().is_err(),
             "the host has {} from elsewhere; remove that installation of holdfast, or unmask the unit",
             unit.display()
         );
@@ -55,13 +78,91 @@ pub fn register() -> Result<()> {
     for unit in files::children(&current.join("systemd")) {
         point(&units.join(unit.file_name().unwrap_or_default()), &unit)?;
     }
-    point(&units.join("multi-user.target.wants").join(UNIT), &units.join(UNIT))?;
+    point(&boot_link(), &units.join(UNIT))?;
     // Even where needrestart is not installed yet, since its first run could be one that restarts us.
-    std::fs::create_dir_all(NEEDRESTART_DIR).with_context(|| format!("cannot create {NEEDRESTART_DIR}"))?;
-    files::replace(&Path::new(NEEDRESTART_DIR).join("holdfast.conf"), NEEDRESTART_RULE)?;
+    fs::create_dir_all(NEEDRESTART_DIR).with_context(|| format!("cannot create {NEEDRESTART_DIR}"))?;
+    files::replace(&needrestart_file(), NEEDRESTART_RULE)?;
     // For the operator's shell. On some hosts /usr is read-only.
     std::os::unix::fs::symlink(current.join("bin/holdfast"), COMMAND).ok();
     systemctl(&["daemon-reload"]).map(drop)
+}
+
+/// Undoes [`register`], once the units have stopped.
+pub fn unregister() -> Result<()> {
+    // An agent that was killed has left its socket.
+    let socket = paths::current().join("socket").read_link().ok();
+    let socket =
+        socket.filter(|file| file.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()));
+    socket.as_deref().map(files::remove).transpose()?;
+    Path::new(DEFAULT_SOCKET).parent().map(fs::remove_dir);
+    // Without an installation, the file is that of a package which was removed and not purged.
+    let is_installed = paths::current().exists();
+    if is_installed {
+        files::remove(&needrestart_file().with_added_extension("new"))?;
+        files::remove(&needrestart_file())?;
+        // Where needrestart is not installed, they are now empty.
+        Path::new(NEEDRESTART_DIR).ancestors().take(2).try_for_each(fs::remove_dir).ok();
+    }
+    let links = files::children(Path::new(UNITS)).into_iter().chain([COMMAND.into()]);
+    let links: Vec<_> = links.filter(|link| is_ours(link)).collect();
+    links.iter().try_for_each(|link| files::remove(link))?;
+    if is_installed || !links.is_empty() {
+        systemctl(&["daemon-reload"])?;
+    }
+    Ok(())
+}
+
+/// Returns once it has stopped. A unit that systemd does not know has.
+fn stop(unit: &str) -> Result<()> {
+    let stopped = tool::run(tool::command("systemctl", "systemd")?.args(["stop", unit]), "", STOP_TIME);
+    match systemctl(&["show", "--value", "--property=ActiveState", unit])?.trim() {
+        "inactive" => Ok(()),
+        // Or systemd would list it until the next boot.
+        "failed" => systemctl(&["reset-failed", unit]).map(drop),
+        state => stopped.and_then(|_| bail!("{unit} is still {state}")),
+    }
+}
+
+/// Stops the agent, for the next boot too.
+pub fn retire_the_agent() -> Result<()> {
+    files::remove(&boot_link().with_added_extension("new"))?;
+    files::remove(&boot_link())?;
+    stop(UNIT)
+}
+
+/// That of the sandboxes' cgroup is one of them.
+pub fn stop_the_other_units() -> Result<()> {
+    // A socket goes first, or it could start its service again.
+    ["holdfast-egressd.socket", "holdfast-egressd.service", "holdfast-cgroup.service"]
+        .into_iter()
+        .try_for_each(stop)
+}
+
+/// Runs `holdfast teardown` with the agent's own program and settings, and returns its last line. As a
+/// unit, it has the host's view of the cgroups, and is not held to the loader's small limits.
+pub fn tear_down(environment: &Path) -> Result<String> {
+    // A loader that was killed may have left one running.
+    stop(TEARDOWN_UNIT)?;
+    let log = Path::new(TEARDOWN_LOG);
+    files::replace_durably(log, "")?;
+    let mut command = tool::command("systemd-run", "systemd")?;
+    command.args(["--quiet", "--collect", "--service-type=oneshot", "--unit", TEARDOWN_UNIT]);
+    for property in [
+        "EnvironmentFile=-/etc/default/holdfast".into(),
+        format!("EnvironmentFile={}", environment.display()),
+        format!("StandardOutput=file:{TEARDOWN_LOG}"),
+    ] {
+        command.args(["--property", &property]);
+    }
+    command.arg(paths::current().join("bin/holdfast")).arg("teardown");
+    let done = tool::run(&mut command, "", TEARDOWN_TIME);
+    let words = files::read(log).ok().and_then(|text| text.lines().last().map(text::one_line));
+    files::remove(log)?;
+    match (done, words) {
+        (Ok(_), words) => Ok(words.unwrap_or_default()),
+        (Err(_), Some(words)) => bail!("the teardown failed: {words}"),
+        (Err(error), None) => Err(error),
+    }
 }
 
 /// Like [`restart`], it leaves the job to systemd, so that it is done whatever becomes of the loader.

@@ -15,7 +15,7 @@ pub struct Settings {
     variables: BTreeMap<String, String>,
     /// The content of each, by its name in the generation's `files/`.
     pub files: BTreeMap<String, String>,
-    pub socket: PathBuf,
+    pub config: Config,
 }
 
 impl Settings {
@@ -43,7 +43,7 @@ impl Settings {
             Config::load_with(None, |name| variables.get(name).cloned()).context("nothing was changed")?;
         // Said outright, so that nothing else on the host can move it to where the loader does not look.
         variables.insert("HOLDFAST_SOCKET".into(), config.socket.display().to_string());
-        Ok(Self { variables, files, socket: config.socket })
+        Ok(Self { variables, files, config })
     }
 
     /// For a unit's `EnvironmentFile=`.

@@ -20,6 +20,7 @@ const CAPABILITIES: [(&str, Platform); 6] = [
 ];
 const NESTED_VIRTUALIZATION: &str = "nested-virtualization";
 const READY: &str = "ready";
+const CONDITION_PREFIX: &str = "HoldfastSandbox";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
 pub enum Truth {
@@ -45,17 +46,21 @@ fn camel_case(words: &str) -> String {
     words.split(['-', '_']).map(capitalize).collect()
 }
 
+fn label_prefix(domain: &str) -> String {
+    format!("sandbox.{domain}/")
+}
+
 impl Condition {
     fn new(name: &'static str, truth: Truth, reason: &str, message: &str) -> Self {
         Self { name, truth, reason: camel_case(reason), message: message.into() }
     }
 
     pub fn condition_type(&self) -> String {
-        format!("HoldfastSandbox{}", camel_case(self.name))
+        format!("{CONDITION_PREFIX}{}", camel_case(self.name))
     }
 
     fn label(&self, domain: &str) -> String {
-        format!("sandbox.{domain}/{}", self.name)
+        label_prefix(domain) + self.name
     }
 
     /// A message may hold a measurement, and is no reason to write.
@@ -144,9 +149,39 @@ pub fn patch(node: &Node, claims: &[Condition], domain: &str, now: &str) -> Valu
     })
 }
 
+/// The patch that leaves no trace of holdfast, or `None` if there is none. It goes by the prefixes,
+/// since another release may have written names that this one does not know.
+pub fn erasure(node: &Node, domain: &str) -> Option<Value> {
+    let names = node.metadata.labels.iter().flatten().map(|(name, _)| name);
+    let own = names.filter(|name| name.starts_with(&label_prefix(domain)));
+    let labels: serde_json::Map<_, _> = own.map(|name| (name.clone(), Value::Null)).collect();
+    let all = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let own = all.filter(|condition| condition.type_.starts_with(CONDITION_PREFIX));
+    let conditions: Vec<_> = own.map(|one| json!({"type": one.type_, "$patch": "delete"})).collect();
+    (!labels.is_empty() || !conditions.is_empty())
+        .then(|| json!({"metadata": {"labels": labels}, "status": {"conditions": conditions}}))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_erasure_names_only_what_is_holdfasts() {
+        let node = |label: &str, condition: &str| {
+            let conditions =
+                [json!({"type": "Ready", "status": "True"}), json!({"type": condition, "status": "True"})];
+            let metadata = json!({"labels": {"zone": "a", label: "true"}});
+            serde_json::from_value(json!({"metadata": metadata, "status": {"conditions": conditions}}))
+                .unwrap()
+        };
+        let expected = json!({
+            "metadata": {"labels": {"sandbox.a.test/newer": null}},
+            "status": {"conditions": [{"type": "HoldfastSandboxNewer", "$patch": "delete"}]},
+        });
+        assert_eq!(erasure(&node("sandbox.a.test/newer", "HoldfastSandboxNewer"), "a.test"), Some(expected));
+        assert_eq!(erasure(&node("sandbox.b.test/ready", "DiskPressure"), "a.test"), None);
+    }
 
     #[test]
     fn the_manual_lists_every_label_and_condition() {

@@ -9,7 +9,6 @@ mod status;
 
 use std::{
     collections::VecDeque,
-    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
@@ -19,6 +18,7 @@ use base::{backoff::Backoff, last_error::LastError, lock, random};
 use claims::Condition;
 use model::config::Config;
 use node::Node;
+pub use server::Credentials;
 use server::{Server, Transition};
 pub use status::Kubernetes;
 use tokio::sync::watch;
@@ -32,7 +32,7 @@ const FAREWELL_TIME: Duration = Duration::from_secs(3);
 
 pub struct Publisher {
     config: Arc<Config>,
-    kubeconfig: PathBuf,
+    credentials: Credentials,
     claims: watch::Sender<Vec<Condition>>,
     untold: Mutex<VecDeque<Transition>>,
     /// When the Node was last written, and the labels that it got.
@@ -41,10 +41,20 @@ pub struct Publisher {
     telling: LastError,
 }
 
+/// `None` outside Kubernetes.
+pub fn credentials(config: &Config) -> Option<Credentials> {
+    config.kubernetes.kubeconfig.clone().map(Credentials::File)
+}
+
+/// Takes the labels and the conditions off, for an agent that is not coming back.
+pub async fn erase(config: &Config, credentials: &Credentials) -> Result<()> {
+    Server::new(config, credentials).await?.erase().await
+}
+
 /// For an agent that is stopping, or has died.
 pub async fn withdraw(config: &Config) -> Result<()> {
-    let Some(kubeconfig) = &config.kubernetes.kubeconfig else { return Ok(()) };
-    let withdrawal = async { Server::new(config, kubeconfig).await?.withdraw().await };
+    let Some(credentials) = credentials(config) else { return Ok(()) };
+    let withdrawal = async { Server::new(config, &credentials).await?.withdraw().await };
     let done = tokio::time::timeout(FAREWELL_TIME, withdrawal).await.context("the API server is too slow");
     done.flatten().context("the Node may keep labels that nothing proves any more")
 }
@@ -53,7 +63,7 @@ impl Publisher {
     /// `None` outside Kubernetes.
     pub fn new(config: &Arc<Config>) -> Option<Arc<Self>> {
         Some(Arc::new(Self {
-            kubeconfig: config.kubernetes.kubeconfig.clone()?,
+            credentials: credentials(config)?,
             config: config.clone(),
             claims: watch::Sender::new(claims::while_warming_up()),
             untold: Mutex::default(),
@@ -117,7 +127,7 @@ impl Publisher {
     ) -> Result<Server> {
         let server = match server {
             Some(server) => server,
-            None => Server::new(&self.config, &self.kubeconfig).await?,
+            None => Server::new(&self.config, &self.credentials).await?,
         };
         let claims = changes.borrow_and_update().clone();
         let node = server.publish(&claims).await?;

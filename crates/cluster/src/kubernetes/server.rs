@@ -1,7 +1,7 @@
 //! The calls on the API server, each bounded in time.
 
 use std::{
-    path::Path,
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
@@ -14,7 +14,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use model::config::Config;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::claims::{self, Condition, Truth};
 
@@ -27,6 +27,37 @@ const EVENTS_NAMESPACE: &str = "default";
 pub struct Transition {
     pub claim: Condition,
     pub at: SystemTime,
+}
+
+/// A kubeconfig.
+#[derive(Clone)]
+pub enum Credentials {
+    File(PathBuf),
+    /// One that describes a pod's service account. The paths in it are absolute.
+    OfThePod(String),
+}
+
+impl Credentials {
+    fn read(&self) -> Result<Kubeconfig> {
+        let read = match self {
+            Self::File(file) => Kubeconfig::read_from(file),
+            Self::OfThePod(text) => Kubeconfig::from_yaml(text),
+        };
+        // The parser's error would quote the file, and perhaps a token.
+        read.map_err(|error| match error {
+            kube::config::KubeconfigError::ReadConfig(cause, _) => anyhow!(cause),
+            _ => anyhow!("it is not a kubeconfig"),
+        })
+    }
+}
+
+impl std::fmt::Display for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::File(file) => file.display().fmt(f),
+            Self::OfThePod(_) => f.write_str("the pod's service account"),
+        }
+    }
 }
 
 pub struct Server {
@@ -62,15 +93,10 @@ async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
 
 impl Server {
     /// Reads the credentials afresh, and sends nothing.
-    pub async fn new(config: &Config, file: &Path) -> Result<Self> {
-        let own = file.to_owned();
+    pub async fn new(config: &Config, credentials: &Credentials) -> Result<Self> {
+        let own = credentials.clone();
         let read = async {
-            // The parser's error would quote the file, and perhaps a token.
-            let kubeconfig =
-                blocking(move || Kubeconfig::read_from(own)).await.map_err(|error| match error {
-                    kube::config::KubeconfigError::ReadConfig(cause, _) => anyhow!(cause),
-                    _ => anyhow!("it is not a kubeconfig"),
-                })?;
+            let kubeconfig = blocking(move || own.read()).await?;
             let mut settings =
                 kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
             ensure!(
@@ -82,18 +108,27 @@ impl Server {
             settings.default_retry = false;
             Ok(Client::try_from(settings)?)
         };
-        let client = read.await.with_context(|| format!("cannot use {}", file.display()))?;
+        let client = read.await.with_context(|| format!("cannot use {credentials}"))?;
         Ok(Self { client, node_name: node_name(config), domain: config.domain().into() })
+    }
+
+    /// Reads the Node, and applies the patch that `change` makes for it. Returns the Node as it was.
+    async fn amend(&self, change: impl FnOnce(&Node) -> Option<Value>) -> Result<Node> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let node = call(nodes.get_status(&self.node_name)).await?;
+        let Some(patch) = change(&node).map(Patch::Strategic) else { return Ok(node) };
+        let parameters = PatchParams { field_manager: Some("holdfast".into()), ..PatchParams::default() };
+        call(nodes.patch_status(&self.node_name, &parameters, &patch)).await.map(|_| node)
     }
 
     /// Returns the Node as it was.
     pub async fn publish(&self, claims: &[Condition]) -> Result<Node> {
-        let nodes = Api::<Node>::all(self.client.clone());
-        let node = call(nodes.get_status(&self.node_name)).await?;
-        let patch =
-            Patch::Strategic(claims::patch(&node, claims, &self.domain, &timestamp(SystemTime::now())));
-        let parameters = PatchParams { field_manager: Some("holdfast".into()), ..PatchParams::default() };
-        call(nodes.patch_status(&self.node_name, &parameters, &patch)).await.map(|_| node)
+        self.amend(|node| Some(claims::patch(node, claims, &self.domain, &timestamp(SystemTime::now()))))
+            .await
+    }
+
+    pub async fn erase(&self) -> Result<()> {
+        self.amend(|node| claims::erasure(node, &self.domain)).await.map(drop)
     }
 
     /// The Event's name follows from the transition, so that trying again cannot tell it twice.
