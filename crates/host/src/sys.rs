@@ -122,7 +122,7 @@ pub fn refuse_barrier_registration(command: &mut Command) {
     unsafe { command.pre_exec(between_fork_and_exec) };
 }
 
-/// Gives `vm` one page at guest address zero, starting with `code`.
+/// Gives `vm` 64 KiB at guest address zero, starting with `code`. That is whole pages on every kernel.
 pub fn load_guest_page(vm: &VmFd, code: &[u8]) -> Result<(), kvm_ioctls::Error> {
     #[repr(align(65536))]
     struct Page([u8; 65536]);
