@@ -1,18 +1,25 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-BINARY := $(TARGET)/release/holdfast
-QUICK := $(TARGET)/debug/holdfast
+# ARCH=arm64 or ARCH=amd64 makes build, quick-build, deb and image for that architecture, on a machine of either.
+ARCH :=
+NATIVE := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
+FOREIGN := $(filter-out $(NATIVE),$(patsubst aarch64,arm64,$(patsubst x86_64,amd64,$(ARCH))))
+cross_output = $(TARGET)/cross/$(if $(filter arm64,$1),aarch64,x86_64)-unknown-linux-gnu
+OUTPUT := $(if $(FOREIGN),$(call cross_output,$(FOREIGN)),$(TARGET))
+BUILD := $(if $(FOREIGN),scripts/cross $(FOREIGN),$(CARGO)) build
+BINARY := $(OUTPUT)/release/holdfast
+QUICK := $(OUTPUT)/debug/holdfast
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build quick-build deps run run-vm test-assets quick unit-test test test-all bench lint install deb image
+.PHONY: build quick-build deps run run-vm test-assets arm64-assets quick unit-test test test-all bench lint install deb image multi-image
 .NOTPARALLEL:
 
 build:
-	$(CARGO) build --release --locked
+	$(BUILD) --release --locked
 
 quick-build:
-	$(CARGO) build --locked
+	$(BUILD) --locked
 
 deps:
 	@scripts/deps runsc
@@ -33,7 +40,15 @@ test-assets:
 	@scripts/build-test-image
 	@scripts/build-test-clients
 	@scripts/build-test-services
+	@scripts/build-test-helm
 	@scripts/build-test-vm
+
+# What test_arm64.py needs, with an unoptimised binary.
+arm64-assets:
+	@scripts/build-sysroot arm64
+	@scripts/build-test-runsc-arm64
+	@scripts/build-test-vm arm64
+	@$(MAKE) --no-print-directory quick-build ARCH=arm64
 
 # T='test_sdk.py -k terminal' chooses the end-to-end tests, with pytest's arguments.
 quick: test-assets quick-build
@@ -47,9 +62,11 @@ test: test-assets unit-test
 	@TEST_SLOW=skip tests/run $(QUICK) $(PYTEST_ARGS)
 
 # The second tier: every end-to-end test on the optimised binary, and then again on Debian's runsc, last test first.
-test-all: test build
+test-all: test build arm64-assets
 	HISTORIES=10000 $(CARGO) test --locked --lib no_history
 	@scripts/build-released
+	@scripts/build-test-vm node
+	@scripts/build-test-vm cloud
 	@tests/run $(BINARY)
 	@TEST_RUNSC=debian TEST_ORDER=reverse tests/run $(BINARY)
 
@@ -72,4 +89,12 @@ deb: build
 
 image: build
 	@scripts/deps
-	@scripts/build-image $(BINARY) $(TARGET)/image
+	@scripts/build-image $(BINARY) $(TARGET)/image$(if $(FOREIGN),-$(FOREIGN))
+
+# One image for both architectures.
+multi-image: OTHER := $(filter-out $(NATIVE),amd64 arm64)
+multi-image:
+	@$(MAKE) --no-print-directory image ARCH=$(NATIVE)
+	@$(MAKE) --no-print-directory image ARCH=$(OTHER)
+	@version=$${VERSION:-$$($(TARGET)/release/holdfast --version | cut -d' ' -f2)}; \
+		scripts/join_images.py $(patsubst %,oci:$(TARGET)/%/oci:$$version,multi-image image image-$(OTHER))

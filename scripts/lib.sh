@@ -50,6 +50,57 @@ debian_tree() {
     return "$code"
 }
 
+# The release of Debian whose C library is no older than this machine's, and so runs what is built here.
+suite_for_our_binaries() {
+    if dpkg --compare-versions "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" le 2.36; then echo bookworm; else echo trixie; fi
+}
+
+# Prints Debian's and OCI's name for an architecture, which may be given by the kernel's.
+architecture_named() {
+    case $1 in
+    amd64 | x86_64) echo amd64 ;;
+    arm64 | aarch64) echo arm64 ;;
+    *) die "gVisor runs on amd64 and arm64, and not on $1" ;;
+    esac
+}
+
+native_architecture() {
+    architecture_named "$(uname -m)"
+}
+
+# Prints the name that the kernel, the compilers and gVisor's releases have for amd64 or arm64.
+machine_of() {
+    if [[ $1 == arm64 ]]; then echo aarch64; else echo x86_64; fi
+}
+
+# Prints what a program is built for, from its ELF header. A script runs anywhere, so for one this prints $2.
+architecture_of() {
+    case $(od -An -v -tx1 -N20 "$1" | tr -d ' \n') in
+    7f454c46*3e00) echo amd64 ;;
+    7f454c46*b700) echo arm64 ;;
+    7f454c46*) echo "an unknown architecture" ;;
+    *) echo "${2:-$(native_architecture)}" ;;
+    esac
+}
+
+require_architecture() {
+    local found
+    found=$(architecture_of "$1" "$2")
+    [[ $found == "$2" ]] || die "${3:-$1} is built for $found, and not for $2"
+}
+
+# Sets `sysroot` to the directory that has the programs and libraries of the architecture $1, and `emulator` to the
+# words that run one of its programs. Both are empty for this machine's own.
+# shellcheck disable=SC2034
+use_architecture() {
+    sysroot='' emulator=()
+    [[ $1 != "$(native_architecture)" ]] || return 0
+    "$repo/scripts/build-sysroot" "$1"
+    need_packages qemu-user-static
+    sysroot=$(realpath "$assets/sysroot-$1")
+    emulator=("qemu-$(machine_of "$1")-static" -L "$sysroot")
+}
+
 # Runs the function $2 with an empty work directory, unless the asset $1 is there and was made by
 # this version of the calling script. The function leaves the asset in the work directory as "out".
 build_asset() {
