@@ -22,8 +22,15 @@ KERNEL_ARGUMENTS = (
 # Copies that go byte by byte, and checks on memory access: cheap in hardware, and slow to emulate.
 SLOW_FEATURES = "-erms,-fsrm,-smap,-smep,-pku,-pks,-mpx"
 BOOT_SECONDS = 180
+# Graviton 2's CPU. On "max", each function call would compute a pointer's signature in software.
+ARM64_CPU = "neoverse-n1"
 # The guest's tests take the longest, so it goes before those that run beside it.
 NICENESS = "-5"
+
+
+def machine_of(binary: Path) -> str:
+    with binary.open("rb") as file:
+        return {62: "x86_64", 183: "aarch64"}[int.from_bytes(file.read(20)[18:], "little")]
 
 
 class Vm:
@@ -39,15 +46,19 @@ class Vm:
         guest: str = "vm",
         memory_mib: int = 2048,
         devices: Sequence[str] = (),
+        runsc: Path | str | None = None,
+        has_el2: bool = True,
     ) -> None:
-        runsc = shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
+        """The guest has the binary's architecture. `cpu` is for x86_64, and `has_el2` gives arm64 its KVM."""
+        runsc = runsc or shutil.which("runsc", path=os.environ["PATH"] + ":/usr/local/bin")
         if runsc is None:
             raise FileNotFoundError("runsc is not installed; run `make deps`")
         self.share = Path(tempfile.mkdtemp(prefix="holdfast-vm."))
         self._names = (f"job{number}" for number in itertools.count())
         # A third of an unoptimised binary is symbols, and the guest is slow to copy and unpack them.
         self.binary = self.share / "holdfast"
-        subprocess.run(["strip", "-o", self.binary, binary], check=True)
+        machine = machine_of(binary)
+        subprocess.run([f"{machine}-linux-gnu-strip", "-o", self.binary, binary], check=True)
         shutil.copy(runsc, self.share / "runsc")
         sidecars = Path(runsc).resolve().with_name("gvisor-bin")
         if sidecars.is_dir():
@@ -74,10 +85,16 @@ class Vm:
         if cpus > 1:
             del options["-icount"]
         serial_ports = ["-serial", f"file:{self.share}/console", "-serial", "stdio"]
+        if machine == "aarch64":
+            options["-machine"] = f"virt,gic-version=3,virtualization={'on' if has_el2 else 'off'}"
+            options["-cpu"] = ARM64_CPU
+            options["-append"] = options["-append"].replace("console=ttyS0", "console=ttyAMA0")
+            # The board has one port. This card's second is ttyS1, as on a PC.
+            serial_ports[2:] = ["-chardev", "stdio,id=jobs", "-device", "pci-serial-2x,chardev2=jobs"]
         self._qemu = subprocess.Popen(
             [
                 *(["nice", "-n", NICENESS] if os.geteuid() == 0 else []),
-                "qemu-system-x86_64",
+                f"qemu-system-{machine}",
                 "-nodefaults",
                 *([] if may_reboot else ["-no-reboot"]),
                 *itertools.chain(*options.items()),
