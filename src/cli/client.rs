@@ -1,9 +1,14 @@
 //! Reaching the agent, and saying why when that fails.
 
-use std::{io::ErrorKind, path::PathBuf, time::Duration};
+use std::{
+    io::ErrorKind,
+    path::PathBuf,
+    sync::Once,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow};
-use model::config::{Config, DEFAULT_SOCKET};
+use model::config::{self, Config, DEFAULT_SOCKET, PATIENCE_VARIABLE};
 use tonic::{
     Code, Response, Status,
     transport::{Channel, Endpoint},
@@ -18,12 +23,18 @@ use wire::pb::{
     secret::secret_control_client::SecretControlClient,
 };
 
+use super::terminal;
+
 /// The exit code of `status` and `check`.
 pub const NO_AGENT: u8 = 3;
 /// It names the dialect that these messages are in, so that `api.dialect` does not apply to them.
 const USER_AGENT: &str = concat!("holdfast/", env!("CARGO_PKG_VERSION"), " axern-sdk/0.7.0");
 /// For calls that the agent answers from memory.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+const RETRY_GAP: Duration = Duration::from_millis(250);
+
+static TOLD: Once = Once::new();
 
 #[derive(Debug, thiserror::Error)]
 pub enum NoAgent {
@@ -51,8 +62,48 @@ fn socket() -> PathBuf {
         .unwrap_or_else(|| DEFAULT_SOCKET.into())
 }
 
+/// A time for which the agent has been away, as it is during an upgrade.
+#[derive(Default)]
+pub struct Outage(Option<Instant>);
+
+impl Outage {
+    /// Pauses before another attempt, or gives `error` back: it is not the agent's absence, or that has lasted too long.
+    pub async fn sit_out(&mut self, error: anyhow::Error) -> Result<()> {
+        let given =
+            std::env::var(PATIENCE_VARIABLE).ok().filter(|text| !text.is_empty() && error.is::<NoAgent>());
+        let Some(text) = given else { return Err(error) };
+        let patience = config::duration(&text).map_err(|cause| anyhow!("{PATIENCE_VARIABLE}: {cause}"))?;
+        // Several calls may sit out one outage.
+        TOLD.call_once(|| {
+            terminal::complain(&format!(
+                "the agent is away; waiting up to {} for it",
+                humantime::format_duration(patience)
+            ));
+        });
+        if self.0.get_or_insert_with(Instant::now).elapsed() >= patience {
+            return Err(error);
+        }
+        tokio::time::sleep(RETRY_GAP).await;
+        Ok(())
+    }
+
+    pub fn end(&mut self) {
+        self.0 = None;
+    }
+}
+
 impl Client {
-    pub async fn connect() -> Result<Self, NoAgent> {
+    pub async fn connect() -> Result<Self> {
+        let mut outage = Outage::default();
+        loop {
+            match Self::connect_now().await {
+                Ok(client) => return Ok(client),
+                Err(absence) => outage.sit_out(absence.into()).await?,
+            }
+        }
+    }
+
+    pub async fn connect_now() -> Result<Self, NoAgent> {
         let socket = socket();
         let path = socket.display();
         let unreachable = |cause: &dyn std::fmt::Display, advice| NoAgent::NotReachable {

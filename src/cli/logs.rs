@@ -11,7 +11,7 @@ use wire::{
 };
 
 use super::{
-    client::{Client, explain, prompt_answer},
+    client::{Client, Outage, explain, prompt_answer},
     terminal,
 };
 
@@ -48,7 +48,7 @@ pub async fn run(Arguments { follow, tail, id }: Arguments) -> Result<u8> {
         }
     }
     if tail == ALL || follow {
-        copy_output(&client, Request::new(ReadOutputRequest { follow, ..request })).await?;
+        copy_output(&client, ReadOutputRequest { follow, ..request }, false).await?;
     }
     Ok(0)
 }
@@ -98,20 +98,33 @@ impl Tail {
 
 /// Follows the output, and has the workload wait whenever this falls too far behind.
 pub async fn attach(client: &Client, id: &str) -> Result<bool> {
-    let mut request =
-        Request::new(ReadOutputRequest { allocation_id: id.into(), cursor: String::new(), follow: true });
-    request.metadata_mut().insert(ATTACHED, 1.into());
-    copy_output(client, request).await
+    let request = ReadOutputRequest { allocation_id: id.into(), cursor: String::new(), follow: true };
+    copy_output(client, request, true).await
 }
 
 /// The workload's two streams go to ours, byte for byte. Returns whether they were whole.
-async fn copy_output(client: &Client, request: Request<ReadOutputRequest>) -> Result<bool> {
-    let (mut messages, mut is_whole) = (prompt_answer(client.sandboxes().read_output(request)).await?, true);
-    while let Some(message) = messages.message().await.map_err(explain)? {
-        is_whole &= !message.truncated;
-        show(message).await?;
+async fn copy_output(client: &Client, mut wanted: ReadOutputRequest, is_attached: bool) -> Result<bool> {
+    let (mut is_whole, mut outage) = (true, Outage::default());
+    loop {
+        let copy = async {
+            let mut request = Request::new(wanted.clone());
+            if is_attached {
+                request.metadata_mut().insert(ATTACHED, 1.into());
+            }
+            let mut messages = prompt_answer(client.sandboxes().read_output(request)).await?;
+            outage.end();
+            while let Some(message) = messages.message().await.map_err(explain)? {
+                is_whole &= !message.truncated;
+                wanted.cursor.clone_from(&message.next_cursor);
+                show(message).await?;
+            }
+            anyhow::Ok(is_whole)
+        };
+        match copy.await {
+            Err(error) => outage.sit_out(error).await?,
+            copied => return copied,
+        }
     }
-    Ok(is_whole)
 }
 
 async fn show(message: ReadOutputResponse) -> std::io::Result<()> {

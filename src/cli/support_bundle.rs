@@ -80,7 +80,7 @@ async fn from_the_agent() -> Vec<Part> {
     }
     let status = status::fetch().await;
     // One that hangs is not asked three times more.
-    let (Ok(_), Ok(client)) = (&status, Client::connect().await) else {
+    let (Ok(_), Ok(client)) = (&status, Client::connect_now().await) else {
         return vec![("status.json", status)];
     };
     let sandboxes =

@@ -29,7 +29,7 @@ use wire::{
 };
 
 use super::{
-    client::{Client, NoAgent, answer, explain, prompt_answer},
+    client::{Client, NoAgent, Outage, answer, explain, prompt_answer},
     input::{InputFlags, RawMode, Sender},
     logs,
     sandbox::{self, Row},
@@ -163,13 +163,24 @@ async fn follow(client: &Client, id: &str, detach: bool) -> Result<(Run, Option<
 }
 
 pub async fn watch_until(client: &Client, id: &str, is_awaited: impl Fn(RunStatus) -> bool) -> Result<Run> {
-    let request = WatchRunRequest { run_id: id.into(), after_version: 0 };
-    let mut versions = prompt_answer(client.runs().watch_run(request)).await?;
+    let mut outage = Outage::default();
     loop {
-        let message = versions.message().await.map_err(explain)?;
-        let run = message.and_then(|message| message.run).context("the agent lost track of the run")?;
-        if is_awaited(run.status()) {
-            return Ok(run);
+        let watch = async {
+            let request = WatchRunRequest { run_id: id.into(), after_version: 0 };
+            let mut versions = prompt_answer(client.runs().watch_run(request)).await?;
+            outage.end();
+            loop {
+                let message = versions.message().await.map_err(explain)?;
+                let run =
+                    message.and_then(|message| message.run).context("the agent lost track of the run")?;
+                if is_awaited(run.status()) {
+                    return Ok(run);
+                }
+            }
+        };
+        match watch.await {
+            Err(error) => outage.sit_out(error).await?,
+            watched => return watched,
         }
     }
 }

@@ -13,7 +13,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     service::TowerToHyperService,
 };
-use model::config::DEFAULT_SOCKET;
+use model::config::{DEFAULT_SOCKET, PATIENCE_VARIABLE};
 use tokio::{net::UnixListener, sync::watch, task::JoinSet};
 use tonic::{Request, Response, Status};
 use wire::pb::device_plugin::{
@@ -23,6 +23,8 @@ use wire::pb::device_plugin::{
 
 use super::{calls, pods::Pods, slots::Slot};
 
+/// A pod whose command gave up would end, and its sandboxes with it. This covers an upgrade that is rolled back.
+const UPGRADE_TIME: &str = "5m";
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// Looks without the kubelet's watch, after which it is taken to have dropped the plugin.
 const PATIENCE: u32 = 10;
@@ -129,7 +131,10 @@ impl DevicePlugin for Service {
                 host_path: dir.display().to_string(),
                 read_only: true,
             };
-            let envs = BTreeMap::from([("HOLDFAST_SOCKET".into(), DEFAULT_SOCKET.into())]);
+            let envs = BTreeMap::from(
+                [("HOLDFAST_SOCKET", DEFAULT_SOCKET), (PATIENCE_VARIABLE, UPGRADE_TIME)]
+                    .map(|(name, value)| (name.into(), value.into())),
+            );
             container_responses.push(pb::ContainerAllocateResponse { envs, mounts: vec![mount] });
         }
         Ok(Response::new(pb::AllocateResponse { container_responses }))

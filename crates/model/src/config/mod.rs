@@ -38,6 +38,8 @@ use crate::{
 pub const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/holdfast";
 pub const DEFAULT_SOCKET: &str = "/run/holdfast/agent.sock";
+/// How long a command waits for an agent that is away. It is the client's, and so no setting.
+pub const PATIENCE_VARIABLE: &str = "HOLDFAST_WAIT_FOR_AGENT";
 
 impl Config {
     /// Reads `file`, or the default file if there is one, and then the process's environment.
