@@ -125,6 +125,18 @@ fn describe_node(page: &mut Page, status: &Status) {
             cluster.connected.into(),
         );
     }
+    if let Some(plugin) = &status.device_plugin {
+        page.gauge(
+            "device_plugin_registered",
+            "Whether the kubelet watches the slots",
+            plugin.registered.into(),
+        );
+        page.gauge(
+            "device_plugin_healthy_slots",
+            "The slots that the scheduler may fill",
+            plugin.healthy as u64,
+        );
+    }
     if let Some(link) = &status.control_plane {
         page.gauge("control_plane_connected", "Whether the last report was delivered", link.connected.into());
         page.gauge(

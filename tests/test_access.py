@@ -160,7 +160,7 @@ def test_grpcurl_lists_describes_and_calls(node, busybox):
     remote = f"-cacert {home}/ca.pem -cert {home}/client.pem -key {home}/client.key {ENDPOINT}"
     for place in (local, remote):
         services = sh(f"{program} {place} list").split()
-        assert len(services) == 10 + 2 * (place == local) and all(
+        assert len(services) == 11 + 2 * (place == local) and all(
             "rpc " in sh(f"{program} {place} describe {name}") for name in services
         )
         assert json.loads(sh(f"{program} {place} grpc.health.v1.Health/Check")) == {"status": "SERVING"}

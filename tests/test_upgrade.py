@@ -1,12 +1,17 @@
 """The binary under test takes over the sandboxes of the first release's agent, as in an upgrade."""
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
 
+import grpc
 import pytest
+from axern.control.run.v1.run_pb2 import ListRunsRequest
+from axern_sdk import AxernClient
 
 from support.outside import RESOLVER, WEB
+from support.sdk import ENDPOINT
 from support.system import assert_returns_to, footprint, wait_for
 from vm import ASSETS
 
@@ -105,3 +110,29 @@ def test_the_first_releases_sandboxes_go_on(
     assert logs(stays) == ("before\ngoodbye\n", "")
     agent.close()
     assert_returns_to(untouched, agent.state_dir)
+
+
+def test_the_first_releases_certificates_keep_their_rights_and_it_refuses_a_confined_one(
+    debians_runsc, new_agent, monkeypatch, busybox, tmp_path
+):
+    agent = new_agent(f'api.listen = "{ENDPOINT}"\napi.tls_dir = "{tmp_path}/tls"')
+
+    def seen_by(name):
+        with contextlib.closing(AxernClient.from_context(str(tmp_path / name / "config.json"))) as client:
+            try:
+                return len(client.runs.ListRuns(ListRunsRequest(), timeout=10).runs)
+            except grpc.RpcError as error:
+                return error.code().name
+
+    with monkeypatch.context() as patch:
+        patch.setattr("support.agent.BINARY", RELEASED)
+        patch.setitem(agent.variables, "HOLDFAST_RUNSC", str(debians_runsc))
+        agent.ok("context", "--config", agent.config, tmp_path / "old")
+        agent.start().output(busybox, "true")
+    agent.ok("context", "--config", agent.config, "--owner", "new", tmp_path / "new")
+    assert (seen_by("old"), seen_by("new")) == (1, "UNAVAILABLE")
+    agent.stop()
+    agent.start()
+    assert (seen_by("old"), seen_by("new")) == (1, 0)
+    agent.ok("context", "--config", agent.config, "--revoke", tmp_path / "old")
+    assert (seen_by("old"), seen_by("new")) == ("UNAUTHENTICATED", 0)

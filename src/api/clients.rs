@@ -125,3 +125,20 @@ impl Clients {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_opens_whole() {
+        let stored = include_str!("../../tests/golden/client.json");
+        let client: Client = serde_json::from_str(stored).unwrap();
+        let again = serde_json::to_value(&client).unwrap();
+        assert_eq!(again, serde_json::from_str::<serde_json::Value>(stored).unwrap());
+        assert_eq!(
+            client.confinement.unwrap().widest_policy.unwrap().to_string(),
+            "api.example.com, db.example.com:5432"
+        );
+    }
+}

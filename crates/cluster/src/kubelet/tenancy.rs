@@ -46,3 +46,15 @@ pub fn load(dir: &Path) -> Result<Vec<Tenancy>> {
     }
     Ok(all)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_opens() {
+        let stored = r#"{"owner":"pod-0123456789ab","slots":["slot-0","slot-3"],"pod":"jobs/rollout-0"}"#;
+        let tenancy: Tenancy = serde_json::from_str(stored).unwrap();
+        assert!(tenancy.owner.is_a_pod() && tenancy.slots.len() == 2 && tenancy.pod.is_some());
+    }
+}
