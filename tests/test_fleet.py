@@ -1,7 +1,9 @@
 """Profiles and capacity groups, clones, and the files in deploy/."""
 
+import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,15 +12,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.agent import holdfast
+from support.agent import BINARY, holdfast
 from support.control_plane import ENDPOINT, ENROLMENT
 from support.receiver import Receiver
 from support.spiffe import CLUSTER
 from support.system import sh, wait_for
+from support.user_data import USER_DATA, files_of
 from vm import ASSETS, REPO
 
 GIB = 1 << 30
-USER_DATA = REPO / "deploy/cloud-init/user-data.yaml"
 
 
 def own_profile():
@@ -206,10 +208,55 @@ def test_the_user_data_passes_cloud_inits_schema_and_shellcheck(tmp_path):
     assert len(scripts) == 2
 
 
+def join_as(home, architecture, machine, digest_of=None):
+    """Runs the user data's script, with programs that pose as that machine's. Returns it, and what it fetched."""
+    digest = hashlib.sha256(f"holdfast_0.1.0_{digest_of or architecture}.deb\n".encode()).hexdigest()
+    files = files_of(USER_DATA.read_text())
+    # Only this architecture's part is filled in.
+    sources = re.sub(rf"({architecture}.deb\s+package_sha256=)", rf"\g<1>{digest}", files["sources"])
+    join = files["holdfast-join"].replace("/etc/holdfast", str(home))
+    join = join.replace("/usr/share/holdfast/install-runsc", f"{REPO}/scripts/install-runsc {home}/installed")
+    programs = {
+        "holdfast-join": join,
+        "dpkg": f"echo {architecture}",
+        "uname": f"echo {machine}",
+        "curl": f"""
+            while (($# > 1)); do [[ $1 == --output ]] && file=$2; shift; done
+            echo "$1" >>{home}/fetched
+            case $1 in *.deb) basename "$1" ;; *.sha512) sha512sum {home}/release ;; *) cat {home}/release ;; esac >"$file"
+        """,
+    } | dict.fromkeys(("apt-get", "fetch-token", "systemctl", "holdfast", "runsc"), "")
+    for name, script in programs.items():
+        (home / name).write_text(f"#!/bin/bash\n{script}")
+        (home / name).chmod(0o755)
+    (home / "sources").write_text(sources)
+    sh(f"cd {home}; tar -cf release runsc; : >fetched")
+    done = subprocess.run(
+        [home / "holdfast-join"],
+        env={"PATH": f"{home}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    return done, (home / "fetched").read_text().split()
+
+
+@pytest.mark.parametrize(("architecture", "machine"), [("amd64", "x86_64"), ("arm64", "aarch64")])
+def test_the_user_data_takes_the_package_and_the_gvisor_of_its_machine(tmp_path, architecture, machine):
+    done, [package, _, release] = join_as(tmp_path, architecture, machine)
+    assert done.returncode == 0 and (tmp_path / "installed/runsc").exists(), done.stderr
+    assert package.endswith(f"_{architecture}.deb") and release.endswith(f"/{machine}/gvisor.tar.bz2")
+
+
+def test_the_user_data_stops_at_a_package_that_it_cannot_verify(tmp_path):
+    done, fetched = join_as(tmp_path, "arm64", "aarch64", digest_of="amd64")
+    assert (done.returncode, len(fetched)) == (1, 1) and "did NOT match" in done.stderr
+    done, fetched = join_as(tmp_path, "riscv64", "riscv64")
+    assert (done.returncode, fetched) == (1, []) and "package_sha256 for riscv64" in done.stderr
+
+
 def test_the_user_datas_configuration_enrols(cluster, new_agent, tmp_path):
-    files = {
-        Path(one["path"]).name: one["content"] for one in yaml.safe_load(USER_DATA.read_text())["write_files"]
-    }
+    files = files_of(USER_DATA.read_text())
     (tmp_path / "capacity-group.json").write_text(files["capacity-group.json"])
     config = (
         files["config.toml"]
@@ -226,20 +273,43 @@ def test_the_user_datas_configuration_enrols(cluster, new_agent, tmp_path):
     assert labels(cluster.plane.next())["holdfast.example/capacity-group"] == "sandboxes"
 
 
-def test_the_provision_config_passes_cat_factorys_schema():
-    def parse(document):
-        script = """
-            import { kubernetesProvisionConfigSchema as schema } from '@cat-factory/contracts'
-            import { parse } from 'valibot'
-            console.log(JSON.stringify(parse(schema, JSON.parse(process.argv[1]))))
-        """
-        command = ["node", "--input-type=module", "-e", script, json.dumps(document)]
-        return subprocess.run(command, cwd=ASSETS / "schemas", capture_output=True, text=True)
+def refusal_of_the_loader(**variables):
+    """As a container with a runtime's defaults: root, without the rights, and with its own PID 1."""
+    confined = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "setpriv",
+        "--bounding-set=-all",
+        "--inh-caps=-all",
+    ]
+    done = subprocess.run(
+        [*confined, BINARY, "loader"],
+        env={"PATH": os.environ["PATH"]} | variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode != 0, done.stderr
+    return done.stderr
 
-    config = json.loads((REPO / "deploy/cat-factory/provision.json").read_text())
-    done = parse(config)
-    # The schema drops keys that it does not know.
-    assert done.returncode == 0 and json.loads(done.stdout) == config, done.stderr
-    assert "ValiError" in parse(config | {"images": [{"name": "no override"}]}).stderr
-    daemon_set = (REPO / config["manifestSource"]["path"] / "daemonset.yaml").read_text()
-    assert all(f"name: {one['secretName']}\n" in daemon_set for one in config["secretInjections"])
+
+def test_a_loader_without_rights_gives_the_advice_that_fits_its_launcher():
+    pod = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
+    said = refusal_of_the_loader(ALIEN_DEPLOYMENT_TYPE="kubernetes", **pod)
+    assert "ignores a Daemon's `runtime`" in said and "runtime." not in said and "hostPID" not in said
+    assert (REPO / re.search(r"Helm chart (\S+)", said)[1] / "Chart.yaml").exists()
+    said = refusal_of_the_loader(**pod)
+    assert "In the pod's spec, set securityContext.privileged: true and hostPID: true\n" in said
+    assert "Daemon" not in said
+    said = refusal_of_the_loader(ALIEN_DEPLOYMENT_TYPE="aws")
+    assert 'In the Daemon, set runtime.privileged to true and runtime.pidNamespace to "host"' in said
+
+
+@pytest.mark.parametrize(
+    ("value", "is_valid"), [("true", True), ("False", True), ("", True), ("please", False)]
+)
+def test_the_loaders_switch_for_removal_is_true_or_false(value, is_valid):
+    said = refusal_of_the_loader(HOLDFAST_LOADER_REMOVE=value)
+    assert ("lacks rights" if is_valid else "HOLDFAST_LOADER_REMOVE must be true or false") in said

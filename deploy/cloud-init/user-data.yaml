@@ -3,15 +3,25 @@
 # Fill in the five files marked EDIT. docs/fleets.md explains each.
 
 write_files:
-  # EDIT: where the package of `make deb` is served, with its digest from sha256sum.
+  # EDIT: where the package of `make deb` is served, with its digest from sha256sum. gVisor comes from its
+  # own latest release. For a fixed one, or a mirror, name the directory that has gvisor.tar.bz2, and give
+  # that file's digest from sha512sum. Fill in each architecture that the group's VMs may have.
   - path: /etc/holdfast/sources
     content: |
-      package_url=https://packages.example.com/holdfast_0.1.0_amd64.deb
-      package_sha256=0000000000000000000000000000000000000000000000000000000000000000
-      # gVisor comes from its own latest release. For a fixed one, or a mirror, name the directory
-      # that has gvisor.tar.bz2, and give that file's digest from sha512sum.
-      RUNSC_SOURCE=
-      RUNSC_SHA512=
+      case $(dpkg --print-architecture) in
+      amd64)
+          package_url=https://packages.example.com/holdfast_0.1.0_amd64.deb
+          package_sha256=
+          RUNSC_SOURCE=
+          RUNSC_SHA512=
+          ;;
+      arm64)
+          package_url=https://packages.example.com/holdfast_0.1.0_arm64.deb
+          package_sha256=
+          RUNSC_SOURCE=
+          RUNSC_SHA512=
+          ;;
+      esac
 
   # EDIT: the control plane. The node's id is the host's name, which differs between the group's VMs.
   - path: /etc/holdfast/config.toml
@@ -57,12 +67,16 @@ write_files:
       # It may be run again after a failure.
       set -eu
       . /etc/holdfast/sources
+      if [ -z "${package_url:-}" ] || [ -z "${package_sha256:-}" ]; then
+          echo "set package_url and package_sha256 for $(dpkg --print-architecture) in /etc/holdfast/sources" >&2
+          exit 1
+      fi
       work=$(mktemp -d)
       trap 'rm -rf "$work"' EXIT
 
       curl --fail --silent --show-error --location --max-time 600 --retry 5 \
-          --output "$work/holdfast.deb" "${package_url:?}"
-      echo "${package_sha256:?}  $work/holdfast.deb" | sha256sum --check --quiet
+          --output "$work/holdfast.deb" "$package_url"
+      echo "$package_sha256  $work/holdfast.deb" | sha256sum --check --quiet
       DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
           -o DPkg::Lock::Timeout=300 -o Dpkg::Options::=--force-confold "$work/holdfast.deb"
       export RUNSC_SOURCE RUNSC_SHA512
