@@ -177,7 +177,7 @@ def test_it_writes_only_on_a_change_or_a_heartbeat_which_removes_a_forged_label(
 
 def test_the_manuals_query_shows_a_heartbeat(kube, agents):
     manual = (BASE / "../../docs/kubernetes.md").read_text().splitlines()
-    [query] = [shlex.split(line)[1:] for line in manual if "custom-columns" in line]
+    [query] = [shlex.split(line)[1:] for line in manual if "HEARTBEAT:" in line]
     # No node is ready on a host with no cgroup v2.
     listed = kube.kubectl(*[word.replace("/ready", "/strict-egress") for word in query])
     assert re.fullmatch(r"NODE +HEARTBEAT\nn1 +\d{4}-\S+Z\n", listed)
