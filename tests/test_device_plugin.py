@@ -15,7 +15,7 @@ from support.stand_in_kubelet import Kubelet
 from support.system import processes_mentioning, sh, wait_for
 
 BOX = "template:box"
-NO_MEMORY = 'kubernetes.slot_memory = ""\ncapacity.max_sandboxes = 6\n'
+NO_MEMORY = 'kubernetes.slot_memory = "off"\ncapacity.max_sandboxes = 6\n'
 
 
 @pytest.fixture
@@ -157,6 +157,7 @@ def test_a_pods_run_and_socket_outlast_restarts_of_the_agent_and_of_the_kubelet(
     assert (run.wait(60), counted) == (7, [str(n) for n in range(2, len(counted) + 2)]), run.stderr.read()
 
     node.stop()
+    assert [path.name for path in kubelet.home.glob("device-plugins/*")] == ["kubelet.sock"]
     pod.env["HOLDFAST_WAIT_FOR_AGENT"] = "1s"
     assert "the agent is not running" in pod.refusal("ps")
 

@@ -180,7 +180,8 @@ def test_each_owner_has_its_own_names_and_keeps_its_objects_across_a_crash(node)
         assert node.output(f"snapshot:base@{client.owner}", "cat /whose") == whose
     assert bob.outcome("RunControl/GetRun", {"run_id": f"web@{alice.owner}"})[0] == "NOT_FOUND"
     assert bob.outcome("Snapshots/RemoveSnapshot", {"name": f"base@{alice.owner}"})[0] == "NOT_FOUND"
-    assert "there is no sandbox" in node.refusal("logs", "web") and "OWNER" in node.ok("ps")
+    assert "did you mean web@team" in node.refusal("logs", "web") and "OWNER" in node.ok("ps")
+    assert f"web@{bob.owner}" in node.ok("stats", "--no-stream") and alice.owner in node.ok("secrets")
     assert {one["owner"] for one in node.ps("--filter", f"owner={bob.owner}")} == {bob.owner}
 
     # What the operator makes of a client's sandbox is the operator's, and a template shares it.
@@ -199,8 +200,16 @@ def test_a_quota_holds_in_a_burst_and_is_given_back(node):
     first, second, _ = node.ok("ps", "-q", "--filter", f"owner={client.owner}").split()
     client.one("RunControl/CancelRun", run_id=first)
     assert client.outcome("Sandboxes/ForkSandbox", {"id": second, "count": 2})[0] == "RESOURCE_EXHAUSTED"
-    wait_for(lambda: len(node.ps("--filter", f"owner={client.owner}")) == 2)
-    assert attempt(client)[0] == "OK"
+    assert client.outcome("Sandboxes/ForkSandbox", {"id": second})[0] == "OK"
+
+
+def test_a_fork_that_is_refused_part_way_has_given_its_room_back(node):
+    client = confined(node, "--max-sandboxes", 4, "--max-storage", "64Mi")
+    source = start(client, SLEEP | {"resources": {"limits": {"ephemeral_storage_bytes": 24 << 20}}})
+    for _ in range(3):
+        assert "16 MiB left" in client.outcome("Sandboxes/ForkSandbox", {"id": source, "count": 3})[1]
+        assert node.ok("ps", "-q", "--filter", f"owner={client.owner}") == source
+    assert client.outcome("Sandboxes/ForkSandbox", {"id": source})[0] == "OK"
 
 
 def test_quotas_of_storage_snapshots_secrets_and_environments(node):
@@ -361,6 +370,7 @@ def test_a_revoked_clients_streams_end_and_nobody_elses(node, by):
     for home in homes:
         with pytest.raises(grpc.RpcError, match=r"(?s)UNAUTHENTICATED.*has been revoked"):
             Reflected(channel_of(home))
+    assert "whose rights have changed" in node.log.read_text()
     assert "neighbour" not in ended and neighbour.outcome(LIST, {})[0] == "OK"
     assert node.sandbox(sandbox)["state"] == "ACTIVE"
 

@@ -63,6 +63,14 @@ def test_a_node_that_lacks_a_required_capability_is_degraded(new_agent):
     assert (found.node_fleet_health.ready_nodes, found.node_fleet_health.not_ready_nodes) == (0, 1)
 
 
+def test_a_device_plugin_that_cannot_register_is_a_failing_component(new_agent):
+    agent = new_agent(REQUIRED + 'kubernetes = {device_plugin = true, kubelet_dir = "/run/absent"}').start()
+    wait_for(lambda: signals(health(agent)) == {"RECONCILE_FAILURES"})
+    assert [one.component for one in health(agent).reconcile_components if one.last_error] == [
+        "device-plugin"
+    ]
+
+
 def test_reports_that_cannot_be_delivered_are_retries(cluster):
     plane, agent, lifecycle = cluster.join(REQUIRED)
     plane.stop()

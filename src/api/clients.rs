@@ -15,6 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::issuing::CONFINED;
 
+/// A client's id is the start of the digest of its key.
+pub const ID_DIGITS: usize = 12;
 /// How long a connection may outlast a change of its client's file.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -120,7 +122,12 @@ impl Clients {
             match self.look_up(holder).await {
                 Ok(now) if now == *rights => {}
                 Err(error) if host::shortage::may_explain(&error) => {}
-                _ => return,
+                _ => {
+                    let id = &holder.key_digest;
+                    return tracing::info!(
+                        "closing a connection of the client {id:.ID_DIGITS$}, whose rights have changed"
+                    );
+                }
             }
         }
     }

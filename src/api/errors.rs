@@ -107,7 +107,9 @@ impl IntoStatus for SecretError {
 impl IntoStatus for LookupError {
     fn into_status(self) -> Status {
         match self {
-            LookupError::Unknown(_) | LookupError::Snapshot(_) => Status::not_found(self.to_string()),
+            LookupError::Unknown(_) | LookupError::Anothers(..) | LookupError::Snapshot(_) => {
+                Status::not_found(self.to_string())
+            }
             LookupError::Ambiguous(_) => Status::invalid_argument(self.to_string()),
         }
     }

@@ -1,15 +1,17 @@
 //! Starting copies of a sandbox or a checkpoint: all of them, or none.
 
+use std::time::Duration;
+
 use base::random;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use host::clock;
 use model::{
     config::TEMPLATE_PREFIX,
     policy::HeaderValues,
-    sandbox::{Ending, Environment, Request},
+    sandbox::{EndReason, Ending, Environment, Request},
     snapshot::PREFIX,
 };
-use node::snapshots;
+use node::{Placed, snapshots};
 use tonic::Status;
 use wire::{
     labels::{self, Labels},
@@ -35,13 +37,7 @@ impl Api {
                 "a copy can be given no secret variable, no secret file and no published port",
             ));
         }
-        if let Some(quota) =
-            self.confinement.as_ref().map(|one| one.quota.sandboxes).filter(|quota| count > *quota)
-        {
-            return Err(Status::resource_exhausted(format!(
-                "this client's quota is {quota} sandboxes at a time"
-            )));
-        }
+        self.check_room_for_copies(count)?;
         if count > most {
             return Err(Status::resource_exhausted(format!(
                 "this node holds {most} sandboxes at most, by capacity.max_sandboxes"
@@ -105,16 +101,45 @@ impl Api {
             let values = self.header_values(policy, &namespace, HeaderValues(header_values.clone())).await?;
             order.handover.header_values =
                 values.complete(&policy.extended().headers, &inherited).map_err(Status::invalid_argument)?;
-            let placed = self.node.create(place, order).await.or_status()?;
-            match placed.sandbox().started().await.ending() {
-                Some(ending @ Ending { exit_code: None, .. }) => Err(Status::failed_precondition(format!(
-                    "a copy did not start: {}",
-                    ending.explanation()
-                ))),
-                _ => Ok(placed),
-            }
+            self.node.create(place, order).await.or_status()
         };
-        let copies = try_join_all((0..count).map(|_| copy())).await?;
-        Ok(copies.into_iter().map(|placed| placed.keep().record().id.clone()).collect())
+        all_or_none(join_all((0..count).map(|_| copy())).await).await
     }
+
+    /// Before a checkpoint is taken for nothing. Admission has the last word.
+    fn check_room_for_copies(&self, count: usize) -> Result<(), Status> {
+        let Some(confinement) = &self.confinement else { return Ok(()) };
+        let (own, most) = (self.node.sandboxes.seen_by(self.owner()), confinement.quota.sandboxes);
+        let left = most.saturating_sub(own.iter().filter(|one| one.record().ending().is_none()).count());
+        if count <= left {
+            return Ok(());
+        }
+        Err(Status::resource_exhausted(format!(
+            "the count is {count}, and this client has {left} left of its quota of {most} at a time"
+        )))
+    }
+}
+
+async fn started(copy: &Placed) -> Result<(), Status> {
+    match copy.sandbox().started().await.ending() {
+        Some(ending @ Ending { exit_code: None, .. }) => {
+            Err(Status::failed_precondition(format!("a copy did not start: {}", ending.explanation())))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A refusal comes only once the other copies have given their room back, so that a smaller fork can follow at once.
+async fn all_or_none(admitted: Vec<Result<Placed, Status>>) -> Result<Vec<String>, Status> {
+    let refusal = admitted.iter().find_map(|one| one.as_ref().err().cloned());
+    let copies: Vec<Placed> = admitted.into_iter().flatten().collect();
+    let failure = match refusal {
+        None => try_join_all(copies.iter().map(started)).await.err(),
+        refusal => refusal,
+    };
+    let Some(failure) = failure else {
+        return Ok(copies.into_iter().map(|copy| copy.keep().record().id.clone()).collect());
+    };
+    join_all(copies.iter().map(|copy| copy.sandbox().stop(Duration::ZERO, EndReason::ClosedByClient))).await;
+    Err(failure)
 }

@@ -99,7 +99,9 @@ impl Api {
     fn status(&self) -> anyhow::Result<status::Status> {
         let mut status = status::Status::gather(&self.node, self.link.as_deref(), self.publisher.as_deref())?;
         status.warnings.extend(self.unclaimed.warning());
-        status.warnings.extend(self.plugin.iter().flat_map(|plugin| plugin.warnings()));
+        status.warnings.extend(
+            self.plugin.iter().flat_map(|plugin| plugin.tasks()).filter_map(|(_, task)| task.warning()),
+        );
         status.device_plugin = self.plugin.as_deref().map(Plugin::status);
         Ok(status)
     }

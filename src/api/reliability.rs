@@ -90,6 +90,7 @@ impl AdminReliability for Api {
             .flat_map(|link| {
                 [("summaries", &link.reporting), ("outbox", &link.delivering), ("grants", &link.watching)]
             })
+            .chain(self.plugin.iter().flat_map(|plugin| plugin.tasks()))
             .collect();
         let failures: Vec<_> = tasks.iter().filter_map(|(_, task)| task.warning()).collect();
         // A report that is only on its way is no sign of trouble.

@@ -12,7 +12,10 @@ use model::{
 };
 use node::secrets::{SecretError, Secrets};
 use tonic::{Code, Request, Response, Status};
-use wire::pb::{common::ExecutionConfig, secret as pb, secret::secret_control_server::SecretControl};
+use wire::{
+    labels::{Labels, OWNER},
+    pb::{common::ExecutionConfig, secret as pb, secret::secret_control_server::SecretControl},
+};
 
 use super::{Api, CALLS, Reply, check_labels, errors::OrStatus, pages};
 
@@ -23,13 +26,19 @@ fn kind(secret: &Secret) -> pb::SecretType {
     if secret.is_docker_config { pb::SecretType::DockerConfigJson } else { pb::SecretType::Opaque }
 }
 
+/// The contract has no field for an owner.
+fn labels(secret: &Secret) -> Labels {
+    let owner = secret.owner.iter().map(|owner| (OWNER.into(), owner.to_string()));
+    secret.labels.clone().into_iter().chain(owner).collect()
+}
+
 fn on_the_wire(secret: &Secret) -> pb::Secret {
     pb::Secret {
         id: secret.id.clone(),
         namespace: secret.namespace.clone(),
         r#type: kind(secret).into(),
         data_keys: secret.keys.clone(),
-        labels: secret.labels.clone(),
+        labels: labels(secret),
         created_at: Some(wire::timestamp(secret.created_ms)),
     }
 }
@@ -146,7 +155,7 @@ impl SecretControl for Api {
             self.with_secrets(|secrets, owner| Ok(secrets.all(owner))).await?,
         );
         all.retain(|one| {
-            pages::matches(&filter.namespace, &filter.labels, &one.namespace, &one.labels)
+            pages::matches(&filter.namespace, &filter.labels, &one.namespace, &labels(one))
                 && [pb::SecretType::Unspecified, kind(one)].contains(&filter.r#type())
         });
         let (secrets, next_cursor) = pages::page(

@@ -84,11 +84,14 @@ async fn list(client: &Client, json: bool) -> Result<()> {
     if json {
         return terminal::print(&serde_json::to_string_pretty(&rows)?);
     }
-    let cells = rows
+    let cells = rows.into_iter().map(|row| {
+        let owner = row.labels.get(wire::labels::OWNER).map_or("-", String::as_str);
+        [&row.id, &row.namespace, &row.keys.join(", "), &row.created_at, owner].map(printable)
+    });
+    let table: Vec<_> = [["ID", "NAMESPACE", "KEYS", "CREATED", "OWNER"].map(String::from)]
         .into_iter()
-        .map(|row| [row.id, row.namespace, row.keys.join(", "), row.created_at].map(|cell| printable(&cell)));
-    let table: Vec<_> =
-        [["ID", "NAMESPACE", "KEYS", "CREATED"].map(String::from)].into_iter().chain(cells).collect();
+        .chain(cells)
+        .collect();
     terminal::print(&terminal::table(&table))
 }
 

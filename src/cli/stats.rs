@@ -44,6 +44,7 @@ pub struct Arguments {
 struct Sample {
     id: String,
     name: Option<String>,
+    owner: Option<String>,
     state: &'static str,
     #[serde(skip)]
     shown_state: &'static str,
@@ -66,7 +67,7 @@ impl Sampler {
         let described = sandbox::describe(&self.client, self.request.clone()).await?;
         let sample = |described| {
             let (usage, row) = (Usage::of(&described), Row::from(described));
-            let (shown_state, Row { id, name, state, .. }) = (row.shown_state(), row);
+            let (shown_state, Row { id, name, owner, state, .. }) = (row.shown_state(), row);
             let seconds = usage.cpu_seconds.filter(|_| state != "STOPPED");
             let share = seconds
                 .zip(before.get(&id))
@@ -75,6 +76,7 @@ impl Sampler {
             Sample {
                 id,
                 name,
+                owner,
                 state,
                 shown_state,
                 cpu_percent: share.map(|share| (share.max(0.0) * 1000.0).round() / 10.0),
@@ -114,10 +116,11 @@ fn table(samples: &[Sample]) -> String {
     let share = |used: Option<u64>, limit: Option<u64>, show: fn(u64) -> String| {
         Some(show(used?) + &limit.map(|limit| format!(" / {}", show(limit))).unwrap_or_default())
     };
-    let cells = |Sample { id, name, shown_state, cpu_percent, usage, .. }: &Sample| {
+    let cells = |Sample { id, name, owner, shown_state, cpu_percent, usage, .. }: &Sample| {
         let cells = [
             Some(id.clone()),
-            name.clone(),
+            name.as_ref()
+                .map(|name| owner.as_ref().map_or_else(|| name.clone(), |owner| format!("{name}@{owner}"))),
             Some(shown_state.to_string()),
             cpu_percent.map(|percent| format!("{percent:.1}%")),
             usage.cpu_seconds.map(|seconds| format!("{seconds:.2}s")),

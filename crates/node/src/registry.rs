@@ -26,6 +26,8 @@ pub enum LookupError {
     Unknown(String),
     #[error("{0} names a snapshot, and this takes a sandbox; see `holdfast snapshots --help`")]
     Snapshot(String),
+    #[error("there is no sandbox {0} of the operator's; did you mean {1}?")]
+    Anothers(String, String),
     #[error("more than one sandbox's id starts with {0}")]
     Ambiguous(String),
 }
@@ -141,8 +143,19 @@ impl Registry {
         match (found.next(), found.next()) {
             (Some(sandbox), None) => Ok(sandbox.clone()),
             (None, _) if id.starts_with(model::snapshot::PREFIX) => Err(LookupError::Snapshot(quoted(id))),
-            (None, _) => Err(LookupError::Unknown(quoted(id))),
+            (None, _) => {
+                drop(sandboxes);
+                Err(self.unknown(viewer, id))
+            }
             _ => Err(LookupError::Ambiguous(quoted(id))),
+        }
+    }
+
+    fn unknown(&self, viewer: Option<&Owner>, name: &str) -> LookupError {
+        let is_it = |record: &Arc<Record>| viewer.is_none() && record.holds_name(name);
+        match self.records().into_iter().find(is_it) {
+            Some(record) => LookupError::Anothers(quoted(name), owner::full_name(name, record.owner())),
+            None => LookupError::Unknown(quoted(name)),
         }
     }
 

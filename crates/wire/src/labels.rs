@@ -13,6 +13,8 @@ use crate::policy;
 pub type Labels = BTreeMap<String, String>;
 
 pub const PREFIX: &str = "holdfast/";
+/// The node puts it on a secret that a confined client has made.
+pub const OWNER: &str = "holdfast/owner";
 pub const PUBLISH: &str = "holdfast/publish";
 
 /// A label's name after the prefix, how it is written, and how it is read.

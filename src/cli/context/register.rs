@@ -10,19 +10,17 @@ use base::{
 use cluster::control_plane::spiffe::Holder;
 use host::{clock, pem};
 use model::confinement::Confinement;
+use rustls::pki_types::CertificateDer;
 use serde::Serialize;
 
 use super::make::CERTIFICATE;
 use crate::{
     api::{
-        clients::{Client, Clients},
+        clients::{Client, Clients, ID_DIGITS},
         tls,
     },
     cli::terminal,
 };
-
-/// Of the digest of a certificate's key.
-const ID_DIGITS: usize = 12;
 
 /// Its JSON is a promise: fields are added, never changed.
 #[derive(Serialize)]
@@ -89,7 +87,13 @@ fn readable(clients: &Clients) -> Result<Vec<Client>> {
     Ok(clients.all()?.into_iter().filter_map(told).collect())
 }
 
+fn authority(tls_dir: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    pem::certificates(&tls_dir.join(tls::CA))
+        .context("api.tls_dir has no authority; if the agent has a --config, give the same here")
+}
+
 pub fn list(tls_dir: &Path, as_json: bool) -> Result<()> {
+    authority(tls_dir)?;
     let mut rows: Vec<Row> = readable(&Clients::within(tls_dir))?.iter().map(Row::from).collect();
     rows.sort_by(|a, b| (&a.owner, &a.expires_at).cmp(&(&b.owner, &b.expires_at)));
     if as_json {
@@ -111,7 +115,7 @@ fn holder_of(path: &Path, clients: &Clients) -> Result<Client> {
 }
 
 pub fn revoke(tls_dir: &Path, wanted: &str) -> Result<()> {
-    let authority = pem::certificates(&tls_dir.join(tls::CA)).context("api.tls_dir has no authority")?;
+    let authority = authority(tls_dir)?;
     let clients = Clients::within(tls_dir);
     let mut found = readable(&clients)?;
     found.retain(|client| {
@@ -137,6 +141,12 @@ pub fn revoke(tls_dir: &Path, wanted: &str) -> Result<()> {
         client.is_revoked = true;
         clients.put(client)?;
         terminal::print(&Row::from(&*client).id)?;
+    }
+    if found.len() > 1 {
+        terminal::complain(&format!(
+            "these are all {} certificates of that owner; an id names only one",
+            found.len()
+        ));
     }
     if let Some(Confinement { owner, .. }) = found.iter().find_map(|client| client.confinement.as_ref()) {
         terminal::complain(&format!(

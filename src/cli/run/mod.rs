@@ -107,7 +107,10 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
 fn attach_input(client: &Client, id: &str, input: InputFlags) -> Result<Option<RawMode>> {
     let ((sender, requests), mut agent) =
         (Sender::open(ProcessOpen { allocation_id: id.into(), ..Default::default() }), client.agent());
-    tokio::spawn(async move { agent.attach_input(requests).await });
+    tokio::spawn(async move {
+        let lost = answer(agent.attach_input(requests)).await.is_err_and(|error| error.is::<NoAgent>());
+        lost.then(|| terminal::complain("the workload's input ended with the agent"));
+    });
     input.forward(sender)
 }
 

@@ -171,7 +171,8 @@ impl Plugin {
         }
     }
 
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        [&self.registering, &self.reviewing, &self.sweeping].into_iter().filter_map(LastError::warning)
+    /// Each with its name.
+    pub fn tasks(&self) -> [(&'static str, &LastError); 3] {
+        [("device-plugin", &self.registering), ("pod-review", &self.reviewing), ("pod-sweep", &self.sweeping)]
     }
 }

@@ -36,6 +36,15 @@ pub struct Service {
     pub slots: watch::Sender<Vec<Slot>>,
 }
 
+/// Removes the socket's file when it is dropped, as it is when the agent stops.
+struct Bound<'a>(&'a Path);
+
+impl Drop for Bound<'_> {
+    fn drop(&mut self) {
+        std::fs::remove_file(self.0).ok();
+    }
+}
+
 impl Service {
     /// Serves for as long as this kubelet knows of it. One that starts removes every plugin's socket.
     pub async fn attend(
@@ -51,6 +60,7 @@ impl Service {
         let listener = UnixListener::bind(&path).with_context(|| {
             format!("cannot listen on {}; is kubernetes.kubelet_dir the kubelet's?", path.display())
         })?;
+        let _bound = Bound(&path);
         let stay_known = async {
             calls::register(kubelet_dir, &endpoint, resource).await?;
             on_registered();

@@ -116,7 +116,7 @@ pub const KEYS: &[(&str, Setter)] = keys! {
     "kubernetes.heartbeat" => kubernetes.heartbeat = read(v::time_limit),
     "kubernetes.device_plugin" => kubernetes.device_plugin = read(v::flag),
     "kubernetes.kubelet_dir" => kubernetes.kubelet_dir = read(v::path),
-    "kubernetes.slot_memory" => kubernetes.slot_memory = read(v::optional(v::size(MIN_MEMORY_LIMIT))),
+    "kubernetes.slot_memory" => kubernetes.slot_memory = read(v::size_or_off(MIN_MEMORY_LIMIT)),
     "kubernetes.slot_storage" => kubernetes.slot_storage = read(v::optional(v::size(MIN_STORAGE_LIMIT))),
     "kubernetes.widest_policy_file" => kubernetes.widest_policy_file = read(v::optional(v::path)),
 };

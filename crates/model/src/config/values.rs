@@ -89,6 +89,11 @@ pub fn number<T: FromStr + PartialOrd + fmt::Display>(
     }
 }
 
+/// For a size that is set by default, since an empty variable counts as unset.
+pub fn size_or_off(least: u64) -> impl Fn(&str) -> Parsed<Option<u64>> {
+    move |text| if flag(text) == Ok(false) { Ok(None) } else { optional(size(least))(text) }
+}
+
 pub fn size(least: u64) -> impl Fn(&str) -> Parsed<u64> {
     move |text| match parse_bytes(text)? {
         bytes if bytes < least => {

@@ -137,7 +137,8 @@ impl Record {
     /// For the log.
     pub fn title(&self) -> String {
         let allocation = self.allocation().map(|allocation| format!(" (allocation {})", allocation.id));
-        format!("sandbox {}{}", self.id, allocation.unwrap_or_default())
+        let owner = self.owner().map(|owner| format!(" (owner {owner})"));
+        format!("sandbox {}{}", self.id, allocation.or(owner).unwrap_or_default())
     }
 
     pub fn unsent(&self) -> &[Notice] {
