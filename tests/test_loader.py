@@ -333,27 +333,38 @@ def assert_only_state_is_left(vm, state_dir, sandbox):
     assert "record.json" in output(vm, f"ls {state_dir}/sandboxes/{sandbox}")
 
 
-def test_a_daemon_removes_it_however_often_its_loader_is_killed(vm):
+def kill_a_removal_when(vm, moment):
+    job = Loader(vm, "2", **REMOVE).job
+    await_moment = f"timeout 300 sh -c 'until [ {moment} ]; do sleep 0.02; done'"
+    output(vm, f"{await_moment}; echo 1 >/sys/fs/cgroup/loader/cgroup.kill")
+    assert REMOVED not in vm.finish(job).stdout
+
+
+def test_a_daemon_removes_it_though_its_loaders_are_killed_and_one_fails(vm):
     """The remover has another release, and is not told where the state is."""
     state_dir = "/opt/holdfast/state"
     with Loader(vm, "1", HOLDFAST_STATE_DIR=state_dir) as loader:
         loader.await_words("the agent is ready")
         loader.await_health()
         sandbox = start_sandbox(vm)
-    for moment in [
-        "! -L /etc/systemd/system/multi-user.target.wants/holdfast.service",
-        "-e /sys/fs/cgroup/system.slice/holdfast-teardown.service",
-        "! -L /etc/systemd/system/holdfast.service",
-    ]:
-        job = Loader(vm, "2", **REMOVE).job
-        await_moment = f"timeout 300 sh -c 'until [ {moment} ]; do sleep 0.02; done'"
-        output(vm, f"{await_moment}; echo 1 >/sys/fs/cgroup/loader/cgroup.kill")
-        assert REMOVED not in vm.finish(job).stdout
+    kill_a_removal_when(vm, "! -L /etc/systemd/system/multi-user.target.wants/holdfast.service")
+    output(vm, "echo HOLDFAST_RETENTION_TIME=soon >/etc/default/holdfast")
+    with Loader(vm, "2", **REMOVE) as loader:
+        loader.await_words("trying again")
+        assert "the teardown failed" in loader.log() and "HOLDFAST_RETENTION_TIME" in loader.log()
+        assert loader.get("/ready") == "the host is not clear; the loader's log says why 503"
+        output(
+            vm, "test ! -e /sys/fs/cgroup/system.slice/holdfast-cgroup.service; test -e /opt/holdfast/current"
+        )
+    output(vm, "rm /etc/default/holdfast")
+    kill_a_removal_when(vm, "-e /sys/fs/cgroup/system.slice/holdfast-teardown.service")
+    kill_a_removal_when(vm, "! -L /etc/systemd/system/holdfast.service")
     for _ in range(2):
         with Loader(vm, "2", **REMOVE) as loader:
             loader.await_words(REMOVED)
             assert (loader.get(), loader.get("/ready")) == ("ok 200", "ok 200")
-    assert output(vm, "ls -A /opt/holdfast; mv /opt/holdfast/state /state; rmdir /opt/holdfast") == "state\n"
+    assert output(vm, "ls -A /opt/holdfast; grep holdfast /proc/mounts || :") == "state\n"
+    output(vm, f"mv {state_dir} /state; rmdir /opt/holdfast")
     assert_only_state_is_left(vm, "/state", sandbox)
 
 
