@@ -34,7 +34,7 @@ use model::{
 use crate::{
     Budget, bundle, output,
     root::{self, Root},
-    runsc::Runtime,
+    runsc::{self, Runtime},
     shim::{self, Launch, Restore, Shim},
 };
 
@@ -308,7 +308,14 @@ impl Machine {
         let lacks_sidecars = exit.as_ref().is_some_and(|exit| exit.boot_fault == Some(BootFault::Sidecars));
         let exit = exit.map(|exit| Exit { was_killed: exit.was_killed || was_killed, ..exit });
         let ending = record.judge(exit, memory.unwrap_or_default(), usage, failure, boot_id.as_deref());
-        let mend = if lacks_sidecars { RESTORE_SIDECARS.into() } else { ending.mend };
+        let mend = match ending.mend {
+            _ if lacks_sidecars => RESTORE_SIDECARS.into(),
+            // A user's sandbox has many other reasons to fail.
+            none if none.is_empty() && record.kind == Kind::SelfTest => {
+                runsc::page_size_advice().unwrap_or(none)
+            }
+            known => known,
+        };
         Ok(Ending { mend, output_bytes, has_files, ..ending })
     }
 

@@ -37,6 +37,19 @@ pub(super) const MISTAKEN_FOR_THE_HOST: &str = "root network namespace";
 /// In the warning that runsc gives for [`process::refuse_barrier_registration`].
 const BARRIER_WARNING: &str = "membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) failed";
 
+/// For a runsc that fails on an arm64 kernel with large pages, since its own errors do not name them.
+pub(super) fn page_size_advice() -> Option<String> {
+    advice_for_pages_of(procfs::page_size() >> 10)
+}
+
+fn advice_for_pages_of(kib: u64) -> Option<String> {
+    (kib != 4).then(|| {
+        format!(
+            "boot a kernel with 4 KiB pages; this one's have {kib} KiB, and gVisor runs on 4 KiB or, in recent releases, 64 KiB"
+        )
+    })
+}
+
 /// What runsc said, as one line, without what we made it say, and without a stack trace.
 pub(super) fn summary(said: &str) -> String {
     let said =
@@ -165,9 +178,9 @@ impl Runtime {
             });
             let (shared, path, platform) = (inspecting.clone(), path.to_owned(), self.platform.clone());
             tokio::task::spawn_blocking(move || {
-                let inspection = Self::inspect(&path, platform)
-                    .map(Arc::new)
-                    .map_err(|error| Fault::from_error(&error, INSTALL));
+                let inspection = Self::inspect(&path, platform).map(Arc::new).map_err(|error| {
+                    Fault::from_error(&error, page_size_advice().as_deref().unwrap_or(INSTALL))
+                });
                 *lock(&shared.result) = Some((inspection, Instant::now()));
                 shared.done.notify_all();
             });
@@ -279,6 +292,12 @@ fn tagged(hasher: Sha256) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_large_pages_are_blamed() {
+        assert_eq!(super::advice_for_pages_of(4), None);
+        assert!(super::advice_for_pages_of(16).unwrap().contains("this one's have 16 KiB"));
+    }
+
     #[test]
     fn the_day_of_a_release_is_read_from_each_way_of_naming_it() {
         let day = |version| super::release_day(version).map(|day| humantime::format_rfc3339(day).to_string());
