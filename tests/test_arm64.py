@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import images
-from support.agent import BINARY, IS_DEBIANS_RUNSC, RUNSC, capabilities
+from support.agent import BINARY, RUNSC, capabilities
 from support.contract import assert_valid_status
 from support.guest import BUSYBOX, OUTSIDE, assert_alive_and_limited, document, output, start_sandbox
 from support.system import sh, wait_for
@@ -17,7 +17,7 @@ from vm import ASSETS, REPO, Vm
 pytestmark = pytest.mark.timeout(3600)
 
 ARM_BINARY = BINARY.parent.parent / "cross/aarch64-unknown-linux-gnu/debug/holdfast"
-ARM_RUNSC = ASSETS / f"runsc-{'debian' if IS_DEBIANS_RUNSC else 'current'}-arm64/runsc"
+ARM_RUNSC = ASSETS / "runsc-debian-arm64/runsc"
 FOREIGN = {"amd64": "arm64", "arm64": "amd64"}[images.ARCHITECTURE]
 JOIN = REPO / "scripts/join_images.py"
 NESTED = "holdfast.example/nested-virtualization=true"
