@@ -347,6 +347,8 @@ def test_a_daemon_removes_it_though_its_loaders_are_killed_and_one_fails(vm):
         loader.await_words("the agent is ready")
         loader.await_health()
         sandbox = start_sandbox(vm)
+    # As the device plugin leaves it, for a pod that is still running.
+    output(vm, "install -D /dev/null /run/holdfast/pods/one/agent.sock")
     kill_a_removal_when(vm, "! -L /etc/systemd/system/multi-user.target.wants/holdfast.service")
     output(vm, "echo HOLDFAST_RETENTION_TIME=soon >/etc/default/holdfast")
     with Loader(vm, "2", **REMOVE) as loader:

@@ -94,6 +94,8 @@ pub fn unregister() -> Result<()> {
     let socket =
         socket.filter(|file| file.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()));
     socket.as_deref().map(files::remove).transpose()?;
+    // Pods' sockets outlive an agent. Beside a socket that is elsewhere, a `pods` may be someone else's.
+    files::remove(&Path::new(DEFAULT_SOCKET).with_file_name("pods"))?;
     Path::new(DEFAULT_SOCKET).parent().map(fs::remove_dir);
     // Without an installation, the file is that of a package which was removed and not purged.
     let is_installed = paths::current().exists();
