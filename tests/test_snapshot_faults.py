@@ -105,6 +105,8 @@ def test_the_disk_fills_in_the_middle(new_agent, busybox, small_disk, tmp_path, 
         if step=$(cat {tmp_path}/step 2>/dev/null) && [[ " $* " == *" $step "* ]] && rm {tmp_path}/step; then
             if [[ $step == pause ]]; then {RUNSC} "$@" || exit; fi
             cat /dev/zero >{small_disk}/filler 2>/dev/null
+            # ext4 keeps some blocks back from one large write.
+            while head -c 4096 /dev/zero >>{small_disk}/filler; do sync {small_disk}/filler; done 2>/dev/null
             if [[ $step == pause ]]; then exit; fi
         fi
     """

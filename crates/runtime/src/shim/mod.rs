@@ -24,6 +24,8 @@ pub use process::run;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+/// runsc keeps a file or two there, of a few KiB each.
+const RUNSC_STATE_BYTES: u64 = 4 << 20;
 const VERSION: u8 = 1;
 /// For gVisor to come up on a machine that is very busy, or emulated.
 pub const BOOT_TIME: Duration = Duration::from_secs(45);
@@ -243,6 +245,9 @@ impl Shim {
 
     pub fn spawn(&self, launch: &Launch, cgroup: Option<&Group>) -> Result<()> {
         files::make_dir(&self.output_dir())?;
+        // runsc acts first and writes its state afterwards. On a full disk it would take a sandbox that it has
+        // resumed for a paused one, and gVisor dies of a second resume.
+        mount::tmpfs(&self.runsc_dir(), RUNSC_STATE_BYTES)?;
         files::write(&self.launch_file(), serde_json::to_vec(launch)?)?;
         let mut command = tool::own_command("shim");
         command
