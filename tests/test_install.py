@@ -64,7 +64,7 @@ def test_a_state_directory_of_format_2_opens_with_its_snapshots(new_agent):
     printed = json.loads((REPO / "tests/golden/format-2.json").read_text())
 
     checkpoint, *commits = agent.start().snapshots()
-    assert commits == printed[1:] and format_of(agent) == 2
+    assert commits == [row | {"owner": None} for row in printed[1:]] and format_of(agent) == 2
     assert checkpoint | {"damage": None, "notRestorable": None, "sizeBytes": ANY} == printed[0]
     steps = ["read /base", "read /first", "read /second", "read /deleted"]
     found = agent.ok("run", "snapshot:second", "/.holdfast/init", "exercise", *steps).splitlines()
@@ -78,7 +78,7 @@ def test_a_state_directory_of_format_1_opens_whole_and_is_migrated_at_the_first_
         archive.extractall(agent.state_dir, filter="data")
     printed = json.loads((REPO / "tests/golden/format-1.json").read_text())
     agent.start()
-    added = {"name": None, "reason": None, "labels": ANY, "paused": False}
+    added = {"owner": None, "name": None, "reason": None, "labels": ANY, "paused": False}
     assert agent.ps("--all") == [row | added | {"allocationId": row["id"]} for row in printed["ps"]]
     for sandbox, expected in printed["sandboxes"].items():
         expected["egress"] = [entry | {"request": None} for entry in expected["egress"]]
