@@ -65,7 +65,9 @@ def test_a_state_directory_of_format_2_opens_with_its_snapshots(new_agent):
 
     checkpoint, *commits = agent.start().snapshots()
     assert commits == [row | {"owner": None} for row in printed[1:]] and format_of(agent) == 2
-    assert checkpoint | {"damage": None, "notRestorable": None, "sizeBytes": ANY} == printed[0]
+    assert checkpoint | {"damage": None, "notRestorable": None, "sizeBytes": ANY} == printed[0] | {
+        "owner": None
+    }
     steps = ["read /base", "read /first", "read /second", "read /deleted"]
     found = agent.ok("run", "snapshot:second", "/.holdfast/init", "exercise", *steps).splitlines()
     assert found == [f"reply {text.hex()}" for text in (b"base", b"one", b"two")] + ["absent"]
