@@ -355,7 +355,7 @@ def assert_nothing_is_left(cluster):
     )
     left = cluster.run("""
         set +e; pgrep -a 'holdfast|runsc|gvisor'; systemctl list-units --no-legend --state=active 'holdfast*'
-        find /opt /etc /usr/local/bin -name '*holdfast*'
+        find /opt /etc /usr/local/bin /var/lib/kubelet/device-plugins -name '*holdfast*'
         grep /var/lib/holdfast /proc/mounts; nft list tables | grep holdfast; true
     """)
     assert left == ""
