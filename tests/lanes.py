@@ -22,7 +22,8 @@ LANES = int(os.environ["TEST_LANES"] or 2 * len(os.sched_getaffinity(0)))
 FURTHER_SDKS = ["0.9.1", "0.12.1"] if IS_FIRST_TIER else Path("sdks.txt").read_text().split()[1:]
 # The longest go first, so that the lanes end together. The files that are not named follow.
 LONGEST = """
-    kubelet arm64 cloud_init loader package vm real_work owners device_plugin policy_changes requests commits snapshot_faults forks faults firewalls sdk sdk_snapshots
+    kubelet arm64 cloud_init loader package vm real_work owners device_plugin
+    policy_changes requests commits snapshot_faults forks faults firewalls sdk sdk_snapshots
     named_ports ports secrets outbox load warm_pool patience identity dialects sessions
     kubernetes registries crashes copies sandboxes containers lifetimes enforcement operations self_tests
     allocations dns egress clients leases downloads uplink seeing like_docker habits runsc reporting isolation

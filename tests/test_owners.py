@@ -405,6 +405,16 @@ def test_an_agent_that_knows_no_confinement_would_not_trust_a_confined_certifica
     assert "unable to get local issuer" in verdict(context(node, "--owner", "anyone"))
 
 
+def test_only_a_confined_certificate_needs_a_writable_directory(node, tmp_path):
+    sh(f"mount --bind -o ro {node.home}/tls {node.home}/tls")
+    try:
+        assert Reflected(channel_of(context(node))).outcome(LIST, {})[0] == "OK"
+        refusal = node.refusal("context", "--config", node.config, "--owner", "a", tmp_path / "made")
+        assert "Read-only" in refusal and not (tmp_path / "made").exists()
+    finally:
+        sh(f"umount {node.home}/tls")
+
+
 def test_the_sdk_works_as_a_confined_client(node):
     client = AxernClient.from_context(
         str(context(node, "--owner", "sdk", "--max-sandboxes", 1) / "config.json")

@@ -54,7 +54,7 @@ impl Api {
         let about = format!("image {}", printable(&clip(text, 300)));
         if self.is_remote() && Reference::names_a_path(text) {
             return Err(Status::permission_denied(format!(
-                "{about}: the node's own files can be named on its local socket only"
+                "{about}: the node's own files can be named on root's local socket only; use a registry or a template"
             )));
         }
         let template =

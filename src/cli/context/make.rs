@@ -107,7 +107,13 @@ pub fn context(
         ("client.key", key.serialize_pem()),
     ];
     // First, so that no certificate exists which could not be revoked by its owner's name.
-    Clients::within(&config.api.tls_dir).put(&client)?;
+    match Clients::within(&config.api.tls_dir).put(&client) {
+        // One that is not confined works without its file, so api.tls_dir may be read-only.
+        Err(error) if client.confinement.is_none() => {
+            terminal::complain(&format!("`context --list` will not show this certificate: {error:#}"));
+        }
+        stored => stored?,
+    }
     write_dir(&dir, &contents, terminal::invoker())?;
 
     terminal::print(&at("config.json"))?;

@@ -48,10 +48,10 @@ impl From<&Client> for Row {
         Self {
             id: client.key_digest.chars().take(ID_DIGITS).collect(),
             owner: terms.map(|terms| terms.owner.to_string()),
-            state: match () {
-                () if client.is_revoked => "REVOKED",
-                () if expires_ms < clock::unix_millis() => "EXPIRED",
-                () => "VALID",
+            state: match (client.is_revoked, expires_ms < clock::unix_millis()) {
+                (true, _) => "REVOKED",
+                (false, true) => "EXPIRED",
+                (false, false) => "VALID",
             },
             expires_at: wire::timestamp(expires_ms).to_string(),
             dir: client.dir.clone(),
