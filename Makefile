@@ -72,7 +72,8 @@ test-all: test build arm64-assets
 
 # BENCH_ARGS='starts network' chooses groups of rows.
 bench:
-	@scripts/deps runsc bench
+	@scripts/deps bench
+	@scripts/build-test-runsc
 	@$(MAKE) --no-print-directory build
 	@benches/run $(BINARY) $(BENCH_ARGS)
 

@@ -122,3 +122,11 @@ build_asset() {
     as_root rm -rf --one-file-system "$work"
     trap - EXIT
 }
+
+# Copies the build that TEST_RUNSC names. runsc starts itself again as a user who may not be able to enter the checkout.
+copy_test_runsc() {
+    local runsc=${TEST_RUNSC:-current}
+    [[ $runsc == */* ]] || runsc=$assets/runsc-$runsc
+    cp -r "$runsc" "$1"
+    chmod -R a+rX "$1"
+}
