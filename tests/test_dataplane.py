@@ -10,6 +10,7 @@ import pytest
 from support import sandboxed
 from support.agent import holdfast
 from support.outside import ADDRESSES, NODE, NODE6, RESOLVER, SERVED
+from support.system import sh
 from support.tiers import slow
 
 NAMES = [
@@ -122,3 +123,49 @@ def test_they_agree(agent, debian, outside, seed):
     )
     logged = {entry["code"] for entry in agent.egress_log(agent.latest())}
     assert logged - {None} == {verdict["code"] for verdict in verdicts} - {None}, flags
+
+
+def test_the_rules_that_go_by_netlink_are_those_that_nft_loads(new_agent, busybox):
+    agent = new_agent(
+        "network.node_ports = [8000, 8001, 9000]\nnetwork.max_new_connections_per_second = 77"
+    ).start()
+    edges = ["--allow-cidr=0.0.0.0/0,udp,1,3-9,65535", "--allow-cidr=2001:db8::/33,tcp,65000-65535"]
+    named = [
+        "--allow-domain=api.test",
+        "--allow-domain=other.test:81",
+        "--allow-node-port=8000",
+        "--allow-node-port=9000",
+    ]
+    ports = ",".join(map(str, range(2, 514, 2)))
+    largest = [f"--allow-cidr=198.18.{number}.0/24,tcp,{ports}" for number in range(256)]
+    for flags in [edges, named, largest, *(policy(random.Random(seed), seed) for seed in range(8))]:
+        agent.detach(busybox, "sleep 600", "--ephemeral-storage=4Mi", *flags)
+    links = [json.loads(path.read_text())["port"] for path in agent.state_dir.glob("sandboxes/*/record.json")]
+    chains = {f"p{link['serial']:08x}": link["serial"] for link in links if link and link["sandbox"]}
+
+    def loaded():
+        listing = json.loads(sh(f"{agent.in_gateway} nft --json list ruleset"))["nftables"]
+        rules = [one["rule"] for one in listing if "rule" in one]
+        sets = [one.get("set") or one["map"] for one in listing if one.keys() & {"set", "map"}]
+        elements = [
+            f"{one['name']} {element}"
+            for one in sets
+            if "rate" not in one["name"]
+            for element in one.get("elem", [])
+        ]
+        return {
+            chain: (
+                [rule["expr"] for rule in rules if rule["chain"] == chain],
+                sorted(one for one in elements if chain in one or str(serial) in one),
+            )
+            for chain, serial in chains.items()
+        }
+
+    by_netlink = loaded()
+    assert len(by_netlink) == 11 and all(
+        len(rules) > 8 and len(elements) == 6 for rules, elements in by_netlink.values()
+    )
+    # A new agent loads all of them afresh, as one script.
+    agent.stop()
+    agent.start()
+    assert loaded() == by_netlink

@@ -69,7 +69,9 @@ def test_a_tmp_outside_the_limit_loses_it_too(probe, tmp_path):
 
 
 def test_a_gateway_that_lets_dns_past_loses_both_policies(probe, tmp_path):
-    found = probe(PATH=nft_wrapper(tmp_path, r"s/(udp dport 53 goto inspect)/ip daddr 10.231.0.1 \1/"))
+    found = probe(
+        PATH=nft_wrapper(tmp_path, r"s/chain inspect \{/& ip daddr != 10.231.0.1 udp dport 53 goto allow;/")
+    )
     assert_withheld(found, DNS, "a denied lookup sent to another server reached the test target")
     assert (found[STRICT]["state"], found["NETWORK_BRIDGE"]["state"]) == ("UNAVAILABLE", "AVAILABLE")
 
@@ -77,12 +79,12 @@ def test_a_gateway_that_lets_dns_past_loses_both_policies(probe, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "leak"),
     [
-        (r"s/(443 \}) goto inspect/\1 goto allow/", "HTTP to an unlisted name reached"),
+        (r"s/chain inspect \{/& tcp dport 80 goto allow;/", "HTTP to an unlisted name reached"),
         (
-            r"s/^(add rule inet holdfast p[0-9a-f]+) goto denied/\1 goto allow/",
+            r"s/chain denied \{/& tcp dport != 80 goto allow;/",
             "TCP to an unlisted port reached",
         ),
-        (r"s/(443 \}) goto inspect/\1 goto refuse/", "HTTP to an allowed name was refused"),
+        (r"s/chain inspect \{/& tcp dport 80 goto refuse;/", "HTTP to an allowed name was refused"),
     ],
 )
 def test_a_gateway_that_passes_too_much_or_too_little_loses_strict_egress(probe, tmp_path, edit, leak):

@@ -7,6 +7,7 @@
 //!
 //! All policy lives in the gateway, where no firewall tool on the host can flush it.
 
+mod batch;
 pub mod firewalls;
 mod follow;
 mod forwarding;
@@ -16,10 +17,12 @@ pub mod netfilter;
 mod netlink;
 mod netns;
 mod nft;
+mod port_batch;
 mod port_rules;
 mod ports;
 pub mod rules;
 mod seal;
+mod statement;
 pub mod survey;
 mod traffic;
 mod transplant;
@@ -192,7 +195,7 @@ impl Network {
     }
 
     fn change_gateway(&self, wiring: &Wiring, script: &str) -> Result<()> {
-        self.seal.commit(&wiring.gateway, false, || nft::apply(script))
+        self.seal.commit(&wiring.rules, false, || wiring.gateway.enter(|| nft::apply(script)))
     }
 
     fn load_host_rules(&self, guard: &Guard) -> Result<()> {
@@ -212,7 +215,7 @@ impl Network {
         lock(&self.view).node_addresses = addresses;
         script.extend(state.open.values().map(|port| self.port_rules(port, &wiring)));
         self.seal
-            .commit(&wiring.gateway, true, || nft::load(&script))
+            .commit(&wiring.rules, true, || wiring.gateway.enter(|| nft::load(&script)))
             .context("cannot load the gateway's rules")?;
         self.load_host_rules(&state.guard)?;
         // An earlier agent's probes had no records to be cleaned up by.

@@ -1,6 +1,6 @@
 //! Netfilter's own netlink: the log of the gateway's verdicts, its connections, and its count of commits.
 
-use std::{os::fd::OwnedFd, time::Duration};
+use std::{io, os::fd::OwnedFd, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -17,6 +17,8 @@ use super::rules::LOG_GROUP;
 /// Enough for the headers up to the ports.
 const LOGGED_BYTES: u32 = 128;
 const LOG_QUEUE_BYTES: usize = 4 << 20;
+/// More than the kernel puts in one datagram.
+pub(super) const DATAGRAM_BYTES: usize = 64 << 10;
 
 /// A socket in the calling thread's namespace.
 pub fn open() -> Result<OwnedFd> {
@@ -30,15 +32,31 @@ pub fn open() -> Result<OwnedFd> {
     Ok(socket)
 }
 
+/// As a request, with these further flags.
+pub(super) fn encode(message: impl Into<NetlinkMessage<NetfilterMessage>>, flags: u16) -> Vec<u8> {
+    let mut message = message.into();
+    message.header.flags = NLM_F_REQUEST | flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// What the payload of an acknowledgement says, or that of a dump's end.
+pub(super) fn outcome(payload: &[u8]) -> io::Result<()> {
+    match payload.first_chunk().copied().map(i32::from_ne_bytes) {
+        Some(0) => Ok(()),
+        Some(code) => Err(io::Error::from_raw_os_error(-code)),
+        None => Err(io::Error::other("netfilter's answer is cut short")),
+    }
+}
+
 /// Returns the last message that came before the acknowledgement, if any did.
 fn request(
     socket: &OwnedFd,
-    mut message: NetlinkMessage<NetfilterMessage>,
+    message: NetlinkMessage<NetfilterMessage>,
 ) -> Result<Option<NetfilterMessageInner>> {
-    message.header.flags = NLM_F_REQUEST | NLM_F_ACK;
-    message.finalize();
-    let (mut bytes, mut last) = (vec![0; message.buffer_len()], None);
-    message.serialize(&mut bytes);
+    let (mut bytes, mut last) = (encode(message, NLM_F_ACK), None);
     rustix::net::send(socket, &bytes, SendFlags::empty())?;
     bytes.resize(8192, 0);
     // Logged packets may get in before the answer.
@@ -81,10 +99,10 @@ pub fn packet_log() -> Result<OwnedFd> {
 }
 
 /// Drops the tracked connections that have this mark.
-pub fn forget_connections(mark: u32) -> Result<()> {
+pub fn forget_connections(socket: &OwnedFd, mark: u32) -> Result<()> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let delete = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaMark(mark)]);
-    request(&open()?, NetfilterMessage::new(header, delete).into())
+    request(socket, NetfilterMessage::new(header, delete).into())
         .map(drop)
         .context("cannot clear tracked connections")
 }

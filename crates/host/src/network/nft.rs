@@ -49,18 +49,23 @@ fn name_what_is_missing(error: anyhow::Error) -> anyhow::Error {
     if error.downcast_ref().is_none_or(tool::Failed::is_a_crash) {
         return error;
     }
+    missing_feature().unwrap_or(error)
+}
+
+/// The first that the kernel lacks, with what to do about it.
+pub fn missing_feature() -> Option<anyhow::Error> {
     // With --check the kernel tries the rule and commits nothing.
     let is_missing = |(_, family, chain, rule): &(&str, &str, &str, &str)| {
         let trial =
             format!("table {family} holdfast_trial {{ chain c {{ type {chain} priority 0; {rule}; }}; }}\n");
-        run(&["--check", "-f", "-"], &trial).is_err()
+        run(&["--check", "-f", "-"], &trial).is_err_and(|error| error.is::<tool::Failed>())
     };
-    let Some((feature, ..)) = FEATURES.into_iter().find(is_missing) else { return error };
+    let (feature, ..) = FEATURES.into_iter().find(is_missing)?;
     let module = feature.split(' ').next().unwrap_or(feature);
     let mend = format!(
         "sudo modprobe {module}; if that fails, install the kernel's modules or boot a kernel that has it"
     );
-    Fault::new(format!("the kernel does not offer {feature}, which the egress rules need"), mend).into()
+    Some(Fault::new(format!("the kernel does not offer {feature}, which the egress rules need"), mend).into())
 }
 
 /// The one table in the host's own namespace, which other programs' tables share.

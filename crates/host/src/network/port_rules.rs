@@ -1,75 +1,79 @@
-//! The nftables scripts for one sandbox. Pure.
+//! One sandbox's rules, and the nftables script that loads them. Pure.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use model::{
     config,
     network::{self, Attachment, mac_for},
-    policy::{DNS_PORT, Policy},
+    policy::{DNS_PORT, Policy, PortRange, Protocol},
 };
 
 use super::{
     names::BRIDGE,
     rules::{ALLOWED, CROWDED, DENIED, HASTY, family, list},
+    statement::Statement::{self, CountOver, Goto, MarkConnection, NotTo, RateOver, To, ToPorts, ToSet},
 };
 
-/// The elements that connect a port to its chain. `verb` is `add` or `delete`.
-fn elements(verb: &str, port: &Attachment) -> String {
+/// Adds the elements that connect a port to its chain.
+fn elements(port: &Attachment) -> String {
     let (name, serial) = (port.name(), port.serial);
     let mac = mac_for(port.address).map(|byte| format!("{byte:02x}")).join(":");
     let of = |address| {
         let ip = family(address);
         format!(
-            "{verb} element inet holdfast policies_{ip} {{ {address} : goto {name} }}\n\
-             {verb} element inet holdfast flows_{ip} {{ {address} . {serial} }}\n\
-             {verb} element bridge holdfast ports_{ip} {{ \"{name}\" . {mac} . {address} }}\n"
+            "add element inet holdfast policies_{ip} {{ {address} : goto {name} }}\n\
+             add element inet holdfast flows_{ip} {{ {address} . {serial} }}\n\
+             add element bridge holdfast ports_{ip} {{ \"{name}\" . {mac} . {address} }}\n"
         )
     };
     port.addresses().map(of).collect()
 }
 
-/// The name of its second chain, and the element that leads there.
-fn revised(port: &Attachment) -> (String, String) {
-    let name = format!("r{:08x}", port.serial);
-    let element = format!("element inet holdfast revised {{ {} : jump {name} }}\n", port.serial);
-    (name, element)
+pub fn second_chain(port: &Attachment) -> String {
+    format!("r{:08x}", port.serial)
 }
 
-fn fill_chain(name: &str, rules: &[String]) -> String {
+fn fill_chain(name: &str, rules: impl IntoIterator<Item = String>) -> String {
     let chain = format!("inet holdfast {name}");
-    let rules: String = rules.iter().map(|rule| format!("add rule {chain} {rule}\n")).collect();
+    let rules: String = rules.into_iter().map(|rule| format!("add rule {chain} {rule}\n")).collect();
     format!("add chain {chain}\nflush chain {chain}\n{rules}")
 }
 
+/// The end of a rule that gives these ports to egressd, if there are any.
+fn inspect(protocol: Protocol, ports: impl IntoIterator<Item = u16>) -> Option<Vec<Statement>> {
+    let ports = PortRange::join(ports.into_iter().map(|port| PortRange { start: port, end: port }).collect());
+    (!ports.is_empty()).then(|| vec![ToPorts(protocol, ports), Goto("inspect")])
+}
+
 /// For the first packet of each connection. The order is that of [`model::policy::Judge::packet`].
-fn for_new_connections(port: &Attachment, target: Ipv4Addr, settings: &config::Network) -> Vec<String> {
-    let mut rules =
-        vec![format!("ct mark set {}", port.serial), format!("udp dport {DNS_PORT} goto inspect")];
-    let rate = |rate| format!("limit rate over {rate}/second burst {rate} packets goto {HASTY}");
-    rules.extend(settings.max_new_connections_per_second.map(rate));
+pub fn for_new_connections(
+    port: &Attachment,
+    target: Ipv4Addr,
+    settings: &config::Network,
+) -> Vec<Vec<Statement>> {
+    let mut rules = vec![vec![MarkConnection(port.serial)]];
+    rules.extend(inspect(Protocol::Udp, [DNS_PORT]));
+    rules.extend(settings.max_new_connections_per_second.map(|rate| vec![RateOver(rate), Goto(HASTY)]));
     // Each connection takes a place in the host's own conntrack table, which the node needs too.
-    rules.push(format!("ct count over {} goto {CROWDED}", settings.max_connections));
-    rules.push(format!("tcp dport {DNS_PORT} goto inspect"));
-    let node_ports =
-        list(port.policy.extended().node_ports.iter().filter(|one| settings.node_ports.contains(one)));
+    rules.push(vec![CountOver(settings.max_connections.try_into().unwrap_or(u32::MAX)), Goto(CROWDED)]);
+    rules.extend(inspect(Protocol::Tcp, [DNS_PORT]));
+    let node_ports = port.policy.extended().node_ports.iter().filter(|one| settings.node_ports.contains(one));
+    let node_ports = inspect(Protocol::Tcp, node_ports.copied());
     for (target, gateway) in
         network::with_twin(target).into_iter().zip(network::with_twin(network::gateway(settings)))
     {
-        let ip = family(target);
-        for node in [gateway.to_string(), format!("@node_{ip}")].iter().filter(|_| !node_ports.is_empty()) {
-            rules.push(format!("{ip} daddr {node} tcp dport {{ {node_ports} }} goto inspect"));
+        for node in [To(gateway.into()), ToSet("node", target)] {
+            rules.extend(node_ports.as_ref().map(|rest| [&[node], &rest[..]].concat()));
         }
-        let unless_target = if port.sees_target { format!("{ip} daddr != {target} ") } else { String::new() };
-        rules.push(format!("{unless_target}{ip} daddr @closed_{ip} goto {DENIED}"));
-        rules.push(format!("{ip} daddr @node_{ip} goto {DENIED}"));
+        let unless_target = port.sees_target.then_some(NotTo(target));
+        rules.push(unless_target.into_iter().chain([ToSet("closed", target), Goto(DENIED)]).collect());
+        rules.push(vec![ToSet("node", target), Goto(DENIED)]);
     }
     for rule in port.policy.cidrs() {
-        let (ip, ports) = (family(rule.net.addr()), list(&rule.ports));
-        rules.push(format!("{ip} daddr {} {} dport {{ {ports} }} goto {ALLOWED}", rule.net, rule.protocol));
+        rules.push(vec![To(rule.net), ToPorts(rule.protocol, rule.ports.clone()), Goto(ALLOWED)]);
     }
-    let by_name = list(port.policy.names().flat_map(|named| named.ports).collect::<BTreeSet<_>>());
-    rules.extend((!by_name.is_empty()).then(|| format!("tcp dport {{ {by_name} }} goto inspect")));
-    rules.push(format!("goto {}", if is_open_by_default(port) { ALLOWED } else { DENIED }));
+    rules.extend(inspect(Protocol::Tcp, port.policy.names().flat_map(|named| named.ports).copied()));
+    rules.push(vec![Goto(if is_open_by_default(port) { ALLOWED } else { DENIED })]);
     rules
 }
 
@@ -106,23 +110,13 @@ fn is_open_by_default(port: &Attachment) -> bool {
 
 /// Adds a port, or replaces its rules. One whose policy has never changed pays for no second chain.
 pub fn add(port: &Attachment, target: Ipv4Addr, settings: &config::Network) -> String {
-    let script =
-        fill_chain(&port.name(), &for_new_connections(port, target, settings)) + &elements("add", port);
+    let words = |rule: Vec<Statement>| rule.iter().map(|statement| format!("{statement} ")).collect();
+    let rules = for_new_connections(port, target, settings).into_iter().map(words);
+    let script = fill_chain(&port.name(), rules) + &elements(port);
     if port.revision == 0 {
         return script;
     }
-    let (name, element) = revised(port);
-    format!("{script}{}add {element}", fill_chain(&name, &for_open_connections(port)))
-}
-
-/// Adds before it deletes, so that it also works on a port that is partly or wholly gone.
-pub fn remove(port: &Attachment) -> String {
-    let undo = |name: &str, add: String, delete: String| {
-        let chain = format!("chain inet holdfast {name}\n");
-        format!("add {chain}{add}{delete}flush {chain}delete {chain}")
-    };
-    let (name, element) = revised(port);
-    let second =
-        (port.revision > 0).then(|| undo(&name, format!("add {element}"), format!("delete {element}")));
-    undo(&port.name(), elements("add", port), elements("delete", port)) + &second.unwrap_or_default()
+    let name = second_chain(port);
+    let chain = fill_chain(&name, for_open_connections(port));
+    format!("{script}{chain}add element inet holdfast revised {{ {} : jump {name} }}\n", port.serial)
 }

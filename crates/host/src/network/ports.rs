@@ -9,7 +9,7 @@ use model::{
     policy::Policy,
 };
 
-use super::{Netns, Network, names::BRIDGE, netfilter, port_rules, survey};
+use super::{Netns, Network, Wiring, batch::Batch, names::BRIDGE, netfilter, nft, port_batch, survey};
 
 impl Network {
     /// Sets an address aside. Nothing exists for it until [`Self::lay`].
@@ -49,12 +49,26 @@ impl Network {
         wiring.lay(port, &namespace, mtu.max(survey::MIN_MTU)).map(|()| namespace)
     }
 
+    fn commit(&self, wiring: &Wiring, batch: Batch) -> Result<()> {
+        let commit = || batch.commit(&wiring.rules).context("the kernel refuses the sandbox's rules");
+        self.seal.commit(&wiring.rules, false, commit)
+    }
+
+    fn load_port(&self, wiring: &Wiring, port: &Attachment) -> Result<()> {
+        if port.revision > 0 {
+            return self.change_gateway(wiring, &self.port_rules(port, wiring));
+        }
+        self.commit(wiring, port_batch::add(port, wiring.target_address, &self.settings)).map_err(|error| {
+            wiring.gateway.enter(|| Ok(nft::missing_feature())).ok().flatten().unwrap_or(error)
+        })
+    }
+
     /// Loads the port's rules, and only then brings its link up on the bridge.
     pub fn open(&self, port: &Attachment) -> Result<()> {
         let (wiring, mut state) = (self.wiring()?, lock(&self.state));
         state.open.insert(port.serial, port.clone());
         self.seal.add(port.serial);
-        self.change_gateway(&wiring, &self.port_rules(port, &wiring))?;
+        self.load_port(&wiring, port)?;
         drop(state);
         wiring.join_bridge(port)
     }
@@ -63,9 +77,8 @@ impl Network {
     pub fn change_policy(&self, port: &Attachment) -> Result<()> {
         let (wiring, mut state) = (self.wiring()?, lock(&self.state));
         let open = state.open.get_mut(&port.serial).context("the sandbox's link is gone")?;
-        let rules = self.port_rules(port, &wiring);
-        if self.port_rules(open, &wiring) != rules {
-            self.change_gateway(&wiring, &rules)?;
+        if self.port_rules(open, &wiring) != self.port_rules(port, &wiring) {
+            self.load_port(&wiring, port)?;
         }
         open.clone_from(port);
         lock(&self.view).ports.insert(port.address, port.clone());
@@ -77,9 +90,7 @@ impl Network {
         if let Ok(wiring) = self.wiring() {
             wiring.unplug(port)?;
             // Their mark keeps them from the address's next holder, but they would hold places for days.
-            wiring
-                .gateway
-                .enter(|| netfilter::forget_connections(port.serial))
+            netfilter::forget_connections(&lock(&wiring.connections), port.serial)
                 .unwrap_or_else(|error| tracing::debug!("{error:#}"));
         }
         Netns::remove(path)?;
@@ -89,7 +100,7 @@ impl Network {
         // Asked again, since the first build may have loaded this one's rules meanwhile.
         let removed = self.wiring().ok().zip(loaded).map_or(Ok(()), |(wiring, loaded)| {
             port.addresses().try_for_each(|address| wiring.in_gateway.unpin_neighbour(BRIDGE, address))?;
-            self.change_gateway(&wiring, &port_rules::remove(&loaded))
+            self.commit(&wiring, port_batch::remove(&loaded))
         });
         self.unreserve(port);
         drop(state);

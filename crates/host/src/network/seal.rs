@@ -3,12 +3,16 @@
 //! The kernel counts the commits to a namespace's ruleset. Any rule can mark a packet to pass, even
 //! one in another table, so a commit that is not ours ends what the agent can vouch for.
 
-use std::{collections::BTreeSet, os::fd::OwnedFd, sync::Mutex};
+use std::{
+    collections::BTreeSet,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::{Context, Result};
 use base::lock;
 
-use super::{Netns, netfilter};
+use super::netfilter;
 
 /// Has a lock of its own, so that a check never waits for `nft`.
 #[derive(Default)]
@@ -17,7 +21,7 @@ pub struct Seal(Mutex<State>);
 #[derive(Default)]
 struct State {
     /// In the gateway, with the count after our last commit.
-    counter: Option<(OwnedFd, u32)>,
+    counter: Option<(Arc<OwnedFd>, u32)>,
     is_committing: bool,
     /// Until the rules are next loaded afresh.
     is_broken: bool,
@@ -49,30 +53,26 @@ impl State {
 
 impl Seal {
     /// Makes one commit of ours, which `is_whole` if it replaces every rule. Callers take turns.
+    /// `socket` is netfilter's in the gateway, and nothing but `commit` uses it meanwhile.
     pub fn commit(
         &self,
-        gateway: &Netns,
+        socket: &Arc<OwnedFd>,
         is_whole: bool,
-        commit: impl FnOnce() -> Result<()> + Send,
+        commit: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut state = lock(&self.0);
         state.look().ok();
         state.is_committing = true;
         drop(state);
-        // The socket comes first: a commit that could not be counted would look like someone else's.
-        let result = gateway.enter(|| {
-            let socket = netfilter::open()?;
-            Ok((commit(), netfilter::generation(&socket), socket))
-        });
+        let (committed, count) = (commit(), netfilter::generation(socket));
         let mut state = lock(&self.0);
         state.is_committing = false;
-        let (committed, count, socket) = result?;
         let count = count.inspect_err(|_| state.counter = None)?;
         // More than one step means that someone else's commit came beside ours.
         let is_alone = state.counter.as_ref().is_none_or(|(_, before)| count.wrapping_sub(*before) <= 1);
         state.note(!is_alone);
         state.is_broken &= !(is_whole && committed.is_ok());
-        state.counter = Some((socket, count));
+        state.counter = Some((socket.clone(), count));
         committed
     }
 

@@ -6,25 +6,23 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use base::Fault;
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE,
-    NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, Nla, NlasIterator, Parseable,
+    DefaultNla, Emitable, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, Nla, NlasIterator, Parseable,
 };
-use nix::{
-    libc,
-    sched::{CloneFlags, unshare},
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterProtoFamily::Inet, nftables::NfTablesMessage,
 };
+use nix::sched::{CloneFlags, unshare};
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::netfilter;
+use super::{
+    batch::Batch,
+    netfilter::{self, DATAGRAM_BYTES},
+};
 use crate::process::on_own_thread;
 
-const NFTABLES: u8 = 10;
-const INET: u8 = 1;
-const BATCH_BEGIN: u16 = 16;
-const BATCH_END: u16 = 17;
 /// Each kind of object has a message that makes one, and the next number asks for them.
 const NEW_TABLE: u8 = 0;
 const DELETE_TABLE: u8 = 2;
@@ -42,11 +40,13 @@ const OF_A_CHAIN: [u16; 6] = [TABLE, 3, 4, 5, 7, 12];
 const OF_A_RULE: [u16; 4] = [TABLE, 2, EXPRESSIONS, 7];
 const OF_A_SET: [u16; 9] = [TABLE, SET_NAME, 3, 4, 5, 6, 7, 9, 13];
 const OF_ELEMENTS: [u16; 3] = [TABLE, SET_NAME, 3];
-/// More than the kernel puts in one datagram.
-const DATAGRAM_BYTES: usize = 64 << 10;
 
 /// A message's number, and its attributes.
 type Command = (u8, Vec<DefaultNla>);
+
+fn message((message_type, attributes): Command) -> NfTablesMessage {
+    NfTablesMessage::Other { message_type, attributes }
+}
 
 /// Replaces the table with what `load` makes of it in an empty namespace. That may be nothing.
 pub fn replace_table(name: &str, load: impl FnOnce() -> Result<()> + Send) -> Result<()> {
@@ -55,8 +55,11 @@ pub fn replace_table(name: &str, load: impl FnOnce() -> Result<()> + Send) -> Re
         unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
         load().and_then(|()| read_ruleset(&netfilter::open()?))
     })?;
-    let commands = [(NEW_TABLE, table()), (DELETE_TABLE, table())].into_iter().chain(content);
-    commit(&netfilter::open()?, commands.collect()).map_err(|error| {
+    let mut batch = Batch::new();
+    batch.add(Inet, message((NEW_TABLE, table())));
+    batch.delete(Inet, message((DELETE_TABLE, table())));
+    content.into_iter().for_each(|command| batch.add(Inet, message(command)));
+    batch.commit(&netfilter::open()?).map_err(|error| {
         let seen =
             format!("nft crashes on another program's sets, and a copy of its work is refused: {error:#}");
         Fault::new(seen, "install nftables 1.1.2 or later").into()
@@ -112,25 +115,10 @@ fn edit(
     Ok(DefaultNla::new(outer.kind(), bytes))
 }
 
-fn message(kind: u16, flags: u16, family_and_subsystem: [u8; 4], attributes: &[DefaultNla]) -> Vec<u8> {
-    let mut header = NetlinkHeader::default();
-    let start = header.buffer_len() + family_and_subsystem.len();
-    let mut bytes = vec![0; start + attributes.buffer_len()];
-    (header.length, header.message_type, header.flags) =
-        (bytes.len().try_into().unwrap_or(u32::MAX), kind, NLM_F_REQUEST | flags);
-    header.emit(&mut bytes);
-    bytes[header.buffer_len()..start].copy_from_slice(&family_and_subsystem);
-    attributes.emit(&mut bytes[start..]);
-    bytes
-}
-
-fn command(number: u8, flags: u16, attributes: &[DefaultNla]) -> Vec<u8> {
-    message(u16::from_be_bytes([NFTABLES, number]), flags, [INET, 0, 0, 0], attributes)
-}
-
 /// Every object of one kind, as the command that would make it.
 fn dump(socket: &OwnedFd, kind: u8, filter: &[DefaultNla], kept: &[u16]) -> Result<Vec<Command>> {
-    rustix::net::send(socket, &command(kind + 1, NLM_F_DUMP, filter), SendFlags::empty())?;
+    let ask = NetfilterMessage::new(NetfilterHeader::new(Inet, 0, 0), message((kind + 1, filter.into())));
+    rustix::net::send(socket, &netfilter::encode(ask, NLM_F_DUMP), SendFlags::empty())?;
     let read = |payload: &Vec<u8>| {
         let mut attributes = parse(payload.get(4..).unwrap_or_default())?;
         attributes.retain(|one| kept.contains(&one.kind()));
@@ -139,22 +127,7 @@ fn dump(socket: &OwnedFd, kind: u8, filter: &[DefaultNla], kept: &[u16]) -> Resu
     receive(socket)?.iter().map(read).collect()
 }
 
-/// All of them take effect, or none.
-fn commit(socket: &OwnedFd, commands: Vec<Command>) -> Result<()> {
-    let bracket = |kind| message(kind, 0, [0, 0, 0, NFTABLES], &[]);
-    let mut batch = bracket(BATCH_BEGIN);
-    for (place, (number, attributes)) in (1..).zip(&commands) {
-        // Failures are always told, and before this.
-        let acknowledged = if place == commands.len() { NLM_F_ACK } else { 0 };
-        let making = if *number == DELETE_TABLE { 0 } else { NLM_F_CREATE | NLM_F_APPEND };
-        batch.extend(command(*number, making | acknowledged, attributes));
-    }
-    batch.extend(bracket(BATCH_END));
-    rustix::net::send(socket, &batch, SendFlags::empty())?;
-    receive(socket).map(drop)
-}
-
-/// The payloads up to the end of a dump, or up to an acknowledgement.
+/// The payloads up to the end of a dump.
 fn receive(socket: &OwnedFd) -> Result<Vec<Vec<u8>>> {
     let (mut payloads, mut datagram) = (Vec::new(), vec![0; DATAGRAM_BYTES]);
     loop {
@@ -163,11 +136,7 @@ fn receive(socket: &OwnedFd) -> Result<Vec<Vec<u8>>> {
         while !rest.is_empty() {
             let reply = NetlinkBuffer::new_checked(rest)?;
             if [NLMSG_DONE, NLMSG_ERROR].contains(&reply.message_type()) {
-                let Some(code) = reply.payload().first_chunk().copied().map(libc::c_int::from_ne_bytes)
-                else {
-                    bail!("netfilter's answer is cut short");
-                };
-                ensure!(code == 0, std::io::Error::from_raw_os_error(-code));
+                netfilter::outcome(reply.payload())?;
                 return Ok(payloads);
             }
             payloads.push(reply.payload().to_vec());

@@ -2,7 +2,9 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr},
+    os::fd::OwnedFd,
     path::Path,
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Result;
@@ -16,6 +18,7 @@ use model::{
 use super::{
     Netns,
     names::{BRIDGE, FAR_END, FORMER_TARGET_PIN, GATEWAY_PIN, TARGET_PIN},
+    netfilter,
     netlink::Netlink,
     netns::set_if_present,
     rules,
@@ -29,6 +32,9 @@ pub struct Wiring {
     pub target_address: Ipv4Addr,
     pub(super) host: Netlink,
     pub(super) in_gateway: Netlink,
+    /// Netfilter's sockets in the gateway. They are kept, since after a deletion closing one holds up every commit for an RCU grace period.
+    pub(super) rules: Arc<OwnedFd>,
+    pub(super) connections: Mutex<OwnedFd>,
     pub(super) block: Block,
     /// The gateway's address on the bridge.
     pub(super) router: Ipv4Net,
@@ -91,7 +97,10 @@ impl Wiring {
         let router = Ipv4Net::new_assert(nth(settings.sandbox_cidr, 1), settings.sandbox_cidr.prefix_len());
         let in_gateway = Netlink::inside(&gateway)?;
         in_gateway.add_bridge(BRIDGE, mac_for(router.addr()))?;
+        let (rules, connections) = gateway.enter(|| Ok((netfilter::open()?, netfilter::open()?)))?;
         let wiring = Self {
+            rules: rules.into(),
+            connections: connections.into(),
             gateway,
             target,
             target_address: block.target().1.addr(),
@@ -176,7 +185,8 @@ impl Wiring {
         port.addresses().try_for_each(|address| self.in_gateway.pin_neighbour(BRIDGE, address, mac))
     }
 
+    /// On a socket of its own, since it waits for RCU grace periods, which deletions side by side then share.
     pub(super) fn unplug(&self, port: &Attachment) -> Result<()> {
-        self.in_gateway.delete(&port.name())
+        Netlink::inside(&self.gateway)?.delete(&port.name())
     }
 }

@@ -50,6 +50,19 @@ impl PortRange {
             _ => Err(format!("{start}-{end} is not a port range: ports run from 1 to 65535, lowest first")),
         }
     }
+
+    /// The same ports in as few ranges as can be, lowest first.
+    pub fn join(mut ranges: Vec<Self>) -> Vec<Self> {
+        ranges.sort();
+        ranges.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end.saturating_add(1);
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+        ranges
+    }
 }
 
 impl FromStr for PortRange {
@@ -153,15 +166,8 @@ pub(super) fn merge(rules: Vec<CidrRule>) -> Result<Vec<CidrRule>, String> {
     for rule in rules {
         groups.entry((rule.net, rule.protocol)).or_default().extend(rule.ports);
     }
-    let merged = groups.into_iter().map(|((net, protocol), mut ports)| {
-        ports.sort();
-        ports.dedup_by(|next, kept| {
-            let touches = next.start <= kept.end.saturating_add(1);
-            if touches {
-                kept.end = kept.end.max(next.end);
-            }
-            touches
-        });
+    let merged = groups.into_iter().map(|((net, protocol), ports)| {
+        let ports = PortRange::join(ports);
         if ports.len() > MAX_PORT_RANGES {
             return Err(format!(
                 "the rule for {net} has {} port ranges, and the limit is {MAX_PORT_RANGES}",
