@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, RenameFlags};
 
 /// Makes a directory, and any missing parents, for root alone.
 pub fn make_dir(path: &Path) -> Result<()> {
@@ -40,7 +41,16 @@ pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     fs::rename(&draft, path).with_context(|| format!("cannot replace {}", path.display()))
 }
 
-/// The same, for root alone, and so that a power cut will not take it.
+/// The same, for a file that may be empty after a power cut. ext4 and btrfs send a file to the disk when it is renamed over another.
+pub fn swap_in(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let draft = path.with_added_extension("new");
+    write(&draft, content)?;
+    let swapped = rustix::fs::renameat_with(CWD, &draft, CWD, path, RenameFlags::EXCHANGE);
+    if swapped.is_ok() { fs::remove_file(&draft) } else { fs::rename(&draft, path) }
+        .with_context(|| format!("cannot replace {}", path.display()))
+}
+
+/// As [`replace`], for root alone, and so that a power cut will not take it.
 pub fn replace_durably(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     let draft = path.with_added_extension("new");
     let write = || {

@@ -60,15 +60,28 @@ pub fn filesystem_type(path: &Path) -> Option<String> {
 /// Makes `image` an ext4 filesystem of `size` bytes, all of them set aside on the disk: ext4
 /// spreads even a little data over the whole of it.
 pub fn make_ext4(image: &Path, size: u64) -> Result<()> {
+    make_file(image, size, |_| format_ext4(image))
+}
+
+pub(crate) fn make_file(image: &Path, size: u64, format: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     let file = File::create_new(image).with_context(|| format!("cannot create {}", image.display()))?;
     file.set_len(size).with_context(|| format!("cannot size {}", image.display()))?;
-    let mut mkfs = tool::command("mkfs.ext4", "e2fsprogs")?;
-    mkfs.args(["-q", "-F", "-m0", "-b4096", "-I256", &format!("-i{BYTES_PER_INODE}")])
-        .args(["-O", "^has_journal,^resize_inode", "-E", "nodiscard,lazy_itable_init=1"])
-        .arg(image);
-    tool::run(&mut mkfs, "", tool::QUICK)?;
+    format(&file)?;
     // After mkfs, which may punch holes to zero its tables.
     reserve(&file, size).with_context(|| format!("cannot reserve {size} bytes for {}", image.display()))
+}
+
+pub(crate) fn format_ext4(image: &Path) -> Result<()> {
+    let mut mkfs = tool::command("mkfs.ext4", "e2fsprogs")?;
+    mkfs.args(["-q", "-F", "-m0", "-b4096", "-I256", &format!("-i{BYTES_PER_INODE}")])
+        .args([
+            "-O",
+            "^has_journal,^resize_inode,sparse_super2",
+            "-E",
+            "nodiscard,lazy_itable_init=1,num_backup_sb=0",
+        ])
+        .arg(image);
+    tool::run(&mut mkfs, "", tool::QUICK).map(drop)
 }
 
 /// Fills the holes in a file's first `size` bytes, and changes none of its content.

@@ -3,6 +3,7 @@
 //! Everything here blocks, so async code calls it through [`base::blocking`]. An error that has a
 //! known remedy carries a [`base::Fault`] in its chain.
 
+pub mod blanks;
 pub mod cgroup;
 pub mod clock;
 pub mod containers;

@@ -86,10 +86,20 @@ pub fn spawn_expendable<T>(spawn: impl FnOnce() -> Result<T>) -> Result<T> {
     files::write(score, own).and(child)
 }
 
-/// Starts a process that outlives the agent. The runtime reaps it if it ends first.
+/// Starts a process that outlives the agent.
 pub fn spawn_daemon(mut command: Command, group: Option<&Group>) -> Result<()> {
-    detach(&mut command, group)?;
+    detach(&mut command, group).and_then(|()| spawn_unattended(command))
+}
+
+/// The runtime reaps it if it ends before the agent.
+pub fn spawn_unattended(command: Command) -> Result<()> {
     tokio::process::Command::from(command).spawn().map(drop).context("cannot start the process")
+}
+
+/// What [`detach`] does, for this process. Its parent then needs no fork, which would copy all of its page tables.
+pub fn leave_for(group: Option<&Group>) -> Result<()> {
+    rustix::process::setsid().context("cannot start a session")?;
+    group.map_or(Ok(()), |group| files::write(&group.path().join("cgroup.procs"), "0"))
 }
 
 /// The direct children of a process; none if it is gone.

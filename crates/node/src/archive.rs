@@ -44,7 +44,7 @@ impl Archive {
 
     /// An allocation's must survive a power cut, or the control plane could be told of two endings.
     fn write_copy(&self, record: &Record) -> Result<()> {
-        let replace = if record.allocation().is_some() { files::replace_durably } else { files::replace };
+        let replace = if record.allocation().is_some() { files::replace_durably } else { files::swap_in };
         replace(&self.layout.record_copy(&record.id), serde_json::to_vec(record)?)
     }
 

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use base::{Fault, files, lock};
 use egressd::Supervisor;
 use host::{
+    blanks::Blanks,
     cgroup::{Group, Tree},
     clock, facts,
     layout::Layout,
@@ -57,6 +58,7 @@ pub struct Machine {
     pub cgroups: Option<Tree>,
     /// Written at the first boot, since the disk may take nothing when the agent starts.
     helper_layer: Mutex<Option<PathBuf>>,
+    blanks: Blanks,
 }
 
 impl Machine {
@@ -80,6 +82,7 @@ impl Machine {
                 Box::new(recall),
             ),
             helper_layer: Mutex::default(),
+            blanks: Blanks::default(),
             network,
             cgroups,
             layout,
@@ -182,22 +185,6 @@ impl Machine {
         };
         resolv_conf.extend((!search_list.is_empty()).then(|| format!("search {}\n", search_list.join(" "))));
         let sources: Vec<_> = mounts::views(dir, record.mounts.len()).collect();
-        process::side_by_side(
-            || self.mount(record, &root, &sources, &resolv_conf),
-            || record.port.as_ref().map(|port| self.network.lay(port, &netns)).transpose().map(drop),
-        )
-        .map_err(|error| {
-            // runsc has not run yet, so a self-test must not send the operator to it.
-            if record.kind == Kind::SelfTest {
-                Fault::from_error(&error, SEE_THE_KERNEL).into()
-            } else {
-                error
-            }
-        })?;
-        files::write(
-            &dir.join("config.json"),
-            serde_json::to_vec(&bundle::configuration(record, &root, &netns, &sources)?)?,
-        )?;
 
         let request = &record.spec.request;
         let further_flags = [
@@ -217,6 +204,7 @@ impl Machine {
             runsc_digest: Some(runsc.digest()),
             restore: restore.clone(),
             cgroup: group_of(record),
+            own_cgroup: self.cgroups.as_ref().map(Tree::system).filter(Group::exists),
             hide_sysctls: record.port.is_some() && runsc.needs_hidden_sysctls(),
             refuse_barriers: runsc.registers_needlessly,
             memory_bytes: request.limits.memory_bytes,
@@ -229,15 +217,34 @@ impl Machine {
                 lease().0
             },
         };
-        let shims = self.cgroups.as_ref().map(Tree::system).filter(Group::exists);
         let first = launch();
-        shim.spawn(&first, shims.as_ref())?;
+        // The shim gets ready while the rest is made.
+        process::side_by_side(
+            || self.mount(record, &root, &sources, &resolv_conf),
+            || {
+                shim.spawn(&first)?;
+                record.port.as_ref().map(|port| self.network.lay(port, &netns)).transpose().map(drop)
+            },
+        )
+        .map_err(|error| {
+            // runsc has not run yet, so a self-test must not send the operator to it.
+            if record.kind == Kind::SelfTest {
+                Fault::from_error(&error, SEE_THE_KERNEL).into()
+            } else {
+                error
+            }
+        })?;
+        files::write(
+            &dir.join("config.json"),
+            serde_json::to_vec(&bundle::configuration(record, &root, &netns, &sources)?)?,
+        )?;
+        shim.boot()?;
         // While gVisor boots. It needs the link's addresses, and sends nothing yet.
         record.port.as_ref().map(|port| self.open(port)).transpose()?;
         let status = shim.await_boot(SLOW_BOOT_TIME).or_else(|_| {
             if !first.hide_sysctls && shim.undo_boot_that_met(BootFault::HostNamespace) {
                 runsc.note_hidden_sysctls();
-                shim.spawn(&launch(), shims.as_ref())?;
+                shim.spawn(&launch()).and_then(|()| shim.boot())?;
             } else if record.kind != Kind::SelfTest && !shim.exit().is_some_and(|exit| exit.was_killed) {
                 self.runtime.suspect();
             }
@@ -272,7 +279,7 @@ impl Machine {
     fn mount(&self, record: &Record, root: &Root, views: &[PathBuf], resolv_conf: &str) -> Result<()> {
         // A checkpoint has the helper that its processes run.
         let helper = record.restored_from().is_none().then(|| self.helper_layer()).transpose()?;
-        root.build(record, helper, &self.lowers(record)?, resolv_conf)?;
+        root.build(record, &self.blanks, helper, &self.lowers(record)?, resolv_conf)?;
         for (mount, view) in record.mounts.iter().zip(views) {
             match &mount.source {
                 Source::Image(image) if image.layers.is_empty() => {
@@ -299,6 +306,8 @@ impl Machine {
         let (memory, boot_id) = (group_of(record).as_ref().map(Group::memory_events), facts::boot_id().ok());
         let output_bytes = self.kept(record).iter().map(|dir| output::size(dir)).sum();
         let usage = self.lasting_usage(record);
+        // Whoever hears of the end finds its connections closed, and its egress log complete.
+        record.port.iter().for_each(|port| self.egressd.remove(port));
         let has_files = record.spec.request.keep_files && Root::within(&self.shim(&record.id).0).flush();
         shortage::check()?;
         let exit = exit.unwrap_or_else(|error| {

@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use base::{files, quantity::MIB, text::quoted};
 use host::{
+    blanks::Blanks,
     cgroup, disk,
     jail::Jail,
     mount::{self, Overlay},
@@ -80,6 +81,7 @@ impl Root {
     pub fn build(
         &self,
         record: &Record,
+        blanks: &Blanks,
         helper: Option<PathBuf>,
         image: &[PathBuf],
         resolv_conf: &str,
@@ -87,7 +89,7 @@ impl Root {
         let lowers = [helper.as_slice(), image].concat();
         match record.spec.storage_limit {
             Some(limit) => {
-                disk::make_ext4(&self.disk, limit)?;
+                blanks.make(&self.disk, limit)?;
                 mount::ext4(&self.disk, &self.writable)?;
             }
             // A read-only root still needs room for the few files below.

@@ -55,6 +55,9 @@ pub struct Launch {
     #[serde(default)]
     pub restore: Option<Restore>,
     pub cgroup: Option<Group>,
+    /// That of the shim itself.
+    #[serde(default)]
+    pub own_cgroup: Option<Group>,
     pub hide_sysctls: bool,
     #[serde(default)]
     pub refuse_barriers: bool,
@@ -100,6 +103,8 @@ pub struct Trust {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 enum Request {
+    /// The bundle is ready. Only the agent that has started the shim sends this.
+    Boot,
     /// Answered once the helper is up. If the boot fails, the shim ends instead.
     AwaitBoot,
     Start {
@@ -243,7 +248,8 @@ impl Shim {
         Ok(said)
     }
 
-    pub fn spawn(&self, launch: &Launch, cgroup: Option<&Group>) -> Result<()> {
+    /// It then waits for [`Self::boot`].
+    pub fn spawn(&self, launch: &Launch) -> Result<()> {
         files::make_dir(&self.output_dir())?;
         // runsc acts first and writes its state afterwards. On a full disk it would take a sandbox that it has
         // resumed for a paused one, and gVisor dies of a second resume.
@@ -255,11 +261,15 @@ impl Shim {
             .stdin(channel::listen(&self.socket())?)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        host::process::spawn_daemon(command, cgroup).context("the shim")
+        host::process::spawn_unattended(command).context("the shim")
     }
 
     fn call(&self, request: &Request, limit: Duration) -> Result<(Status, UnixStream)> {
         channel::call(&self.socket(), VERSION, request, &[], limit).context("the sandbox's shim")
+    }
+
+    pub fn boot(&self) -> Result<()> {
+        self.call(&Request::Boot, BOOT_TIME).map(drop)
     }
 
     pub fn await_boot(&self, limit: Duration) -> Result<Status> {

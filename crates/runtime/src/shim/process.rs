@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{PipeWriter, Write},
+    io::{PipeReader, PipeWriter, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
@@ -41,6 +41,8 @@ const START_TIME: Duration = Duration::from_secs(120);
 const POOLED_TIME: Duration = Duration::from_secs(3600);
 
 const EXIT_FILE_BYTES: usize = 4096;
+/// The longest that a child which has newly come to us goes unnoticed at the end.
+const REAPING_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 struct State {
@@ -66,12 +68,15 @@ struct Shared {
     alarm: TimerFd,
     /// The same for the timeout, which is moved apart from the lease.
     timer: TimerFd,
+    /// Readable once the bundle is ready.
+    bundle: (PipeReader, PipeWriter),
 }
 
 /// Standard input is the listening control socket.
 pub fn run(dir: PathBuf) -> Result<()> {
     let shim = Shim(dir);
     let launch = shim.launch()?;
+    process::leave_for(launch.own_cgroup.as_ref())?;
     // Its blocks are taken now, so that the exit code is kept even if the disk has filled up by then.
     let draft = shim.exit_file().with_added_extension("new");
     files::write(&draft, [b' '; EXIT_FILE_BYTES])?;
@@ -89,6 +94,7 @@ pub fn run(dir: PathBuf) -> Result<()> {
         pump: Pump::default(),
         alarm: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
         timer: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
+        bundle: std::io::pipe()?,
     });
     launch.lease_deadline.map(|deadline| shared.kill_at(deadline)).transpose()?;
 
@@ -144,15 +150,17 @@ fn reap_all(sandbox: Option<Pid>) -> Option<i32> {
     let mut code = None;
     loop {
         // An unreaped child's id cannot be reused, so these are ours.
-        for child in process::children(own_pid()).into_iter().filter_map(Pid::from_raw) {
-            rustix::process::kill_process(child, Signal::KILL).ok();
-        }
+        let children: Vec<_> = process::children(own_pid()).into_iter().filter_map(Pid::from_raw).collect();
+        children.iter().for_each(|child| _ = rustix::process::kill_process(*child, Signal::KILL));
         match rustix::process::wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) if Some(pid) == sandbox => {
                 code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             }
             Ok(Some(_)) => {}
-            Ok(None) => thread::sleep(Duration::from_millis(2)),
+            Ok(None) => match children.first().and_then(|child| process::Watch::open(*child).ok()) {
+                Some(child) => _ = child.wait(REAPING_PAUSE),
+                None => thread::sleep(REAPING_PAUSE),
+            },
             Err(_) => return code,
         }
     }
@@ -162,6 +170,8 @@ impl Shared {
     /// Returns the sandbox's process once it has ended, or is to be killed.
     fn boot_and_wait(&self, launch: &Launch, stdout: PipeWriter, stderr: PipeWriter) -> Result<Pid> {
         let complaints = stderr.try_clone()?;
+        let told = process::first_ready(&[self.alarm.as_fd(), self.bundle.0.as_fd()], Some(START_TIME));
+        ensure!(told == Some(1), "it was given up before its boot");
         let booted = Boot { shim: &self.shim, launch, alarm: self.alarm.as_fd(), began: Instant::now() }
             .run(stdout, stderr)?;
         pump::wait_until_read(complaints);
@@ -230,6 +240,7 @@ impl Shared {
 
     fn obey(&self, request: Request, fds: &[OwnedFd]) -> Result<()> {
         match request {
+            Request::Boot => Ok((&self.bundle.1).write_all(b".")?),
             Request::AwaitBoot => {
                 let waited = self.booted.wait_timeout_while(lock(&self.state), 2 * BOOT_TIME, |state| {
                     state.status.sandbox_pid.is_none()
