@@ -91,7 +91,8 @@ pub fn number<T: FromStr + PartialOrd + fmt::Display>(
 
 /// For a size that is set by default, since an empty variable counts as unset.
 pub fn size_or_off(least: u64) -> impl Fn(&str) -> Parsed<Option<u64>> {
-    move |text| if flag(text) == Ok(false) { Ok(None) } else { optional(size(least))(text) }
+    // Zero is a size, and too small.
+    move |text| if text != "0" && flag(text) == Ok(false) { Ok(None) } else { optional(size(least))(text) }
 }
 
 pub fn size(least: u64) -> impl Fn(&str) -> Parsed<u64> {
