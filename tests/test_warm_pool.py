@@ -11,6 +11,7 @@ import pytest
 from support.agent import holdfast, runsc_wrapper
 from support.cluster import IMAGE, diagnostic
 from support.outside import WEB
+from support.snapshots import COUNTER, ENABLED, assert_counts_on, count, once_tested
 from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
 
 STRICT = ["--allow-domain", "api.test"]
@@ -261,3 +262,38 @@ def test_each_template_has_its_own_pools_and_a_change_to_one_leaves_the_others(n
     assert agent.output("template:plain", script, *STRICT).split() == [after["plain", False], "out"]
     assert agent.output(busybox, script).split() == [after[None, False], "out"]
     assert 'did you mean "plain"' in agent.refusal("run", "template:plian", "true")
+
+
+def test_a_pool_for_restores_runs_nothing_until_a_claim_and_then_goes_on_from_the_checkpoint(
+    new_agent, busybox, outside
+):
+    template = (
+        'templates.copy = { image = "snapshot:saved", warm = 1, warm_deny_all = 1, warm_for_restore = true }'
+    )
+    agent = once_tested(new_agent(ENABLED + template).start())
+    source = agent.detach(busybox, COUNTER, "--shm-size", "3Mi", *STRICT)
+    wait_for(lambda: count(agent, source) > 5)
+    agent.ok("commit", source, "saved")
+    wait_for(lambda: "it has files only" in (pool(agent)["problem"] or ""), 30)
+    agent.ok("checkpoint", "--force", "--stop", source, "saved")
+    ready = filled(agent)
+    assert "copy, deny-all, for restores: 1 of 1 ready" in agent.cli("status").stdout
+
+    def counts():
+        return {int((agent.state_dir / f"sandboxes/{one}/rootfs/count").read_text()) for one in ready}
+
+    [saved] = counts()
+    time.sleep(1)
+    assert counts() == {saved}
+    copies = [agent.ok("run", "-d", "template:copy"), agent.ok("run", "-d", "--deny-all", "snapshot:saved")]
+    assert set(copies) == ready
+    outside.arrivals()
+    for copy, reached in zip(copies, ["api.test\n", ""], strict=True):
+        assert count(agent, copy) >= saved
+        assert_counts_on(agent, copy)
+        script = "for name in api.test other.test; do wget -qO /dev/null $name 2>/dev/null && echo $name || :; done"
+        assert agent.shell(copy, script) == reached
+    assert {packet.destination for packet in outside.arrivals() if packet.protocol == "tcp"} == {WEB}
+
+    ready = filled(agent)
+    assert agent.output("template:copy", "hostname").strip() not in ready

@@ -155,6 +155,8 @@ pub struct Snapshots {
 pub struct TemplatePool {
     pub name: String,
     pub deny_all: bool,
+    #[serde(default)]
+    pub for_restore: bool,
     pub size: usize,
     pub ready: usize,
     pub problem: Option<String>,
@@ -256,6 +258,7 @@ fn warm_pool(node: &Node) -> WarmPool {
         Some(TemplatePool {
             name: pool.template.clone()?,
             deny_all: !pool.has_network(),
+            for_restore: pool.restores,
             size: pool.size,
             ready: registry.ready_in_pool(&pool.id),
             problem: pool.filling.cause(),

@@ -4,13 +4,14 @@
 //! any other, so it is charged, checked and cleaned up like any other. A claim replaces that record
 //! under the same id.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base::last_error::LastError;
 use model::{
     capability::{Evidence, Reason, Snapshot},
-    config::{Config, Template, WarmPool},
+    config::{self, Config, Template, WarmPool},
     policy::Policy,
     sandbox::{Record, Request, Spec},
+    snapshot::Checkpoint,
 };
 use strum::VariantNames;
 
@@ -24,6 +25,8 @@ pub struct Pool {
     /// Absent for that of `[warm_pool]`.
     pub template: Option<String>,
     pub size: usize,
+    /// Its sandboxes wait for the memory of its checkpoint, and not for a command.
+    pub restores: bool,
     pub filling: LastError,
     pub(crate) reference: String,
     pub(crate) spec: Spec,
@@ -32,6 +35,19 @@ pub struct Pool {
 impl Pool {
     pub fn has_network(&self) -> bool {
         self.spec.has_link()
+    }
+
+    /// That of a copy of `checkpoint` which asks for nothing but the pool's limits and its kind of network.
+    pub(crate) fn spec_for(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        defaults: &config::Sandbox,
+    ) -> Result<Spec> {
+        let checkpoint = checkpoint.context("it has files only, and warm_for_restore needs a checkpoint")?;
+        ensure!(checkpoint.mounts.is_empty(), "it has mounts, which no warm sandbox can have");
+        let defaults = config::Sandbox { default_pids_limit: checkpoint.pids_limit, ..defaults.clone() };
+        let request = checkpoint.request_for(self.spec.request.clone(), true);
+        request.and_then(|request| Spec::new(request, &defaults)).map_err(anyhow::Error::msg)
     }
 }
 
@@ -44,7 +60,7 @@ pub fn pools(config: &Config) -> Result<Vec<Pool>> {
         ephemeral_storage,
         cpu,
         warm: size,
-        warm_deny_all: 0,
+        ..Template::default()
     };
     let with_network = NOWHERE
         .parse()
@@ -63,6 +79,7 @@ pub fn pools(config: &Config) -> Result<Vec<Pool>> {
                 id: format!("pool-{}", pools.len()),
                 template: name.cloned(),
                 size,
+                restores: template.warm_for_restore,
                 filling: LastError::routine("fill the warm pool"),
                 reference: template.image.clone(),
                 spec: spec.map_err(|cause| anyhow!("{table}: {cause}"))?,
@@ -123,7 +140,10 @@ pub fn difference(pooled: &Record, wanted: &Record) -> Option<Miss> {
         (Miss::PidsLimit, has.pids_limit == wants.pids_limit),
         (Miss::Network, has.has_link() == wants.has_link()),
         (Miss::Mounts, mounts(pooled) == mounts(wanted)),
-        (Miss::Options, has.request.setup == wants.request.setup && wanted.restored_from().is_none()),
+        (
+            Miss::Options,
+            has.request.setup == wants.request.setup && pooled.restored_from() == wanted.restored_from(),
+        ),
     ];
     comparisons.into_iter().find_map(|(miss, is_same)| (!is_same).then_some(miss))
 }

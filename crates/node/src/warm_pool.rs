@@ -13,7 +13,7 @@ use image::Hold;
 use model::{
     capability::Feature,
     image::{Format, Image, Reference},
-    sandbox::{Environment, Kind},
+    sandbox::{Environment, Kind, Spec},
     snapshot,
 };
 
@@ -85,7 +85,9 @@ impl Keeper<'_> {
 
     /// One at a time, to leave the machine to real work.
     async fn top_up(&mut self) -> Result<()> {
-        let image = self.image().await.with_context(|| format!("image {}", self.pool.reference))?;
+        let about = format!("image {}", self.pool.reference);
+        let image = self.image().await.context(about.clone())?;
+        let spec = self.spec(&image).await.context(about)?;
         let (namespace, labels, dialect) = Default::default();
         let (id, reference, template) =
             (self.pool.id.clone(), self.pool.reference.clone(), self.pool.template.clone());
@@ -94,7 +96,7 @@ impl Keeper<'_> {
             namespace,
             labels,
             reference,
-            read_only: false,
+            read_only: spec.request.read_only,
             image,
             created_ms: 0,
             dialect,
@@ -103,12 +105,21 @@ impl Keeper<'_> {
             template,
         });
         while self.node.sandboxes.pooled_in(&self.pool.id).len() < self.pool.size {
-            let pooled = self.node.admission.create_own(self.pool.spec.clone(), kind.clone()).await?;
+            let pooled = self.node.admission.create_own(spec.clone(), kind.clone()).await?;
             if let Some(ending) = pooled.started().await.ending() {
                 bail!("a sandbox did not boot: {}", ending.explanation());
             }
         }
         Ok(())
+    }
+
+    async fn spec(&self, image: &Image) -> Result<Spec> {
+        if !self.pool.restores {
+            return Ok(self.pool.spec.clone());
+        }
+        let (machine, id) = (self.node.machine.clone(), image.layers.first().cloned().unwrap_or_default());
+        let stored = blocking(move || machine.images.snapshots.find(&id)).await?;
+        self.pool.spec_for(stored.snapshot()?.checkpoint.as_ref(), &self.node.config.sandbox)
     }
 
     async fn image(&mut self) -> Result<Image> {

@@ -201,7 +201,9 @@ impl Screen {
             if let Some(pool) = &status.warm_pool {
                 self.field("Warm pool", &warm_pool(pool));
                 for one in &pool.templates {
-                    let kind = if one.deny_all { ", deny-all" } else { "" };
+                    let kinds =
+                        [one.deny_all.then_some(", deny-all"), one.for_restore.then_some(", for restores")];
+                    let kind: String = kinds.into_iter().flatten().collect();
                     let problem =
                         one.problem.as_ref().map(|problem| format!("; {problem}")).unwrap_or_default();
                     self.field(

@@ -88,6 +88,8 @@ pub struct Template {
     /// How many are kept booted with a network, and how many with none.
     pub warm: usize,
     pub warm_deny_all: usize,
+    /// Those are made ready to restore its checkpoint, and not to run a command.
+    pub warm_for_restore: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]

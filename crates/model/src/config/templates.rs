@@ -8,11 +8,12 @@ use base::{
 };
 
 use super::{MIN_MEMORY_LIMIT, MIN_STORAGE_LIMIT, Template, values as v};
-use crate::{image::Reference, name::check_name};
+use crate::{image::Reference, name::check_name, snapshot};
 
 /// Of the image form `template:NAME`.
 pub const TEMPLATE_PREFIX: &str = "template:";
-pub(super) const KEYS: [&str; 6] = ["image", "memory", "ephemeral_storage", "cpu", "warm", "warm_deny_all"];
+pub(super) const KEYS: [&str; 7] =
+    ["image", "memory", "ephemeral_storage", "cpu", "warm", "warm_deny_all", "warm_for_restore"];
 /// Each pool has a task, and looks its image up every few minutes.
 const MAX_TEMPLATES: usize = 64;
 
@@ -39,8 +40,12 @@ fn template(table: &Node) -> Result<Template, InputError> {
             "cpu" => template.cpu = node.read(v::optional(cpu))?,
             "warm" => template.warm = node.read(v::number(0..=256))?,
             "warm_deny_all" => template.warm_deny_all = node.read(v::number(0..=256))?,
+            "warm_for_restore" => template.warm_for_restore = node.read(v::flag)?,
             _ => return Err(node.unknown_key(key, &KEYS)),
         }
+    }
+    if template.warm_for_restore && !template.image.starts_with(snapshot::PREFIX) {
+        return Err(table.error("warm_for_restore needs a checkpoint as the image, such as snapshot:NAME"));
     }
     if template.image.is_empty() { Err(table.error("it needs an image")) } else { Ok(template) }
 }
