@@ -9,12 +9,14 @@ from pathlib import Path
 from footprint import crowd, idle
 from lab import Lab, Row, sh
 from network import build_outside, network
+from rollouts import rollouts
 from snapshots import snapshots
 from starts import commands, starts
 from storage import files, imports
 
 GROUPS: list[Callable[[Lab], Iterator[Row]]] = [
     starts,
+    rollouts,
     commands,
     snapshots,
     network,
