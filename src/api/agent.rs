@@ -159,6 +159,7 @@ impl Agent for Api {
 
     async fn list_images(&self, _: Request<pb::ListImagesRequest>) -> Reply<pb::ListImagesResponse> {
         self.for_the_operator()?;
+        self.node.sandboxes.catch_up().await;
         let cache = self.node.images.clone();
         let images =
             IMAGE_CALLS.run(move || Ok(cache.cached_images()?.into_iter().rev().map(cached_image).collect()));
@@ -172,6 +173,7 @@ impl Agent for Api {
         request: Request<pb::RemoveImageRequest>,
     ) -> Reply<pb::RemoveImagesResponse> {
         self.for_the_operator()?;
+        self.node.sandboxes.catch_up().await;
         let (cache, pb::RemoveImageRequest { image, force }) =
             (self.node.images.clone(), request.into_inner());
         removed(IMAGE_CALLS.run(move || cache.remove_image(&image, force)).await)
@@ -179,6 +181,7 @@ impl Agent for Api {
 
     async fn prune_images(&self, _: Request<pb::PruneImagesRequest>) -> Reply<pb::RemoveImagesResponse> {
         self.for_the_operator()?;
+        self.node.sandboxes.catch_up().await;
         let cache = self.node.images.clone();
         removed(IMAGE_CALLS.run(move || cache.prune_images()).await)
     }

@@ -107,7 +107,7 @@ impl RunControl for Api {
 
     async fn cancel_run(&self, request: Request<pb::CancelRunRequest>) -> Reply<pb::CancelRunResponse> {
         let sandbox = self.named_run(&request.get_ref().run_id)?;
-        let record = sandbox.stop(Duration::ZERO, EndReason::ClosedByClient).await.map_err(internal)?;
+        let record = sandbox.end(Duration::ZERO, EndReason::ClosedByClient).await.map_err(internal)?;
         Ok(reply(pb::CancelRunResponse { run: self.run(&record) }, [record.dialect()]))
     }
 }

@@ -147,10 +147,14 @@ impl Sandboxes for Api {
         if record.ending().is_none() && !force {
             return refuse(&format!("the sandbox {} is running; stop it first, or add --force", record.id));
         }
-        if !sandbox.stop(Duration::ZERO, self.reason_for_a_stop()).await.map_err(internal)?.released {
+        // Its own terms see to the rest, even if the agent dies.
+        if record.spec.request.remove && sandbox.is_releasing() {
+            sandbox.abandon();
+        } else if sandbox.stop(Duration::ZERO, self.reason_for_a_stop()).await.map_err(internal)?.released {
+            sandbox.forget().await.map_err(|fault| internal(fault.into()))?;
+        } else {
             return refuse("it has ended, but could not be cleaned up; `holdfast status` says why");
         }
-        sandbox.forget().await.map_err(|fault| internal(fault.into()))?;
         Ok(Response::new(pb::RemoveSandboxResponse { id: record.id.clone() }))
     }
 }

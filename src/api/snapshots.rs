@@ -144,6 +144,7 @@ impl Snapshots for Api {
         request: Request<pb::RemoveSnapshotRequest>,
     ) -> Reply<pb::RemoveSnapshotResponse> {
         let (node, id) = (self.node.clone(), self.snapshot_id(request.into_inner().name).await?);
+        node.sandboxes.catch_up().await;
         let remove = move || {
             node.machine.images.snapshots.unname(&id).inspect(|_| drop(node.images.collect_snapshots()))
         };

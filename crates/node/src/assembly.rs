@@ -242,6 +242,7 @@ impl Node {
     }
 
     pub async fn check_host(self: &Arc<Self>, repair: bool) -> Result<Vec<Finding>> {
+        self.sandboxes.catch_up().await;
         let node = self.clone();
         let check = move || {
             ensure!(!node.admission.is_closed(), "the agent is shutting down");

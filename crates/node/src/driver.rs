@@ -26,13 +26,10 @@ use crate::{
     facilities::Host,
     lifecycle::{self, Answer, Cue, Effect, Event, Moment, NOTICES_PER_STEP, State},
     pool::Basis,
-    registry::Registry,
+    registry::{RELEASE_TIME, Registry},
     sandbox::{Command, Handoff, Sandbox},
     writer::{self, Write, Writer},
 };
-
-/// For pooled sandboxes to be cleaned up, before the work that needs their room goes ahead all the same.
-const DISMISSAL_TIME: Duration = Duration::from_secs(20);
 
 /// What all drivers share.
 pub struct Drivers {
@@ -101,7 +98,7 @@ impl Drivers {
         sandbox.unrecorded.send_replace(Some(sandbox.record()));
         self.registry.insert(sandbox.clone());
         tokio::spawn(async move {
-            timeout(DISMISSAL_TIME, join_all(displaced.iter().map(|pooled| pooled.settled()))).await.ok();
+            timeout(RELEASE_TIME, join_all(displaced.iter().map(|pooled| pooled.settled()))).await.ok();
             drop(displaced);
             driver.run(state, effects).await;
         });

@@ -40,7 +40,9 @@ static WRITES: Lane = Lane::new(8);
 static AUDITS: Lane = Lane::new(64);
 /// Each is over within about a second, whatever the shim does.
 static KILLS: Lane = Lane::new(32);
-static ENDINGS: Lane = Lane::new(16);
+static ENDINGS: Lane = Lane::new(8);
+/// No client waits for these, so they must not hold up an ending, for which one does.
+static RELEASES: Lane = Lane::new(8);
 /// Each may copy a whole root.
 static RESULTS: Lane = Lane::new(4);
 
@@ -260,7 +262,7 @@ impl Host for RealHost {
     async fn release(&self, record: Arc<Record>) -> Result<(), Fault> {
         let (machine, is_own) = (self.machine.clone(), record.kind == Kind::SelfTest);
         let mend = "remove that cause, and then run `sudo holdfast check --repair`";
-        let released = Self::unless_own(is_own, &ENDINGS, move || machine.release(&record)).await;
+        let released = Self::unless_own(is_own, &RELEASES, move || machine.release(&record)).await;
         released.map_err(|error| Fault::from_error(&error, mend))
     }
 

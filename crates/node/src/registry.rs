@@ -7,18 +7,22 @@ use std::{
 };
 
 use base::{Fault, lock, text::quoted};
+use futures_util::future::join_all;
 use host::clock;
 use model::{
     owner::{self, Owner},
     sandbox::{Record, outbox::Notice},
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
 use crate::{
     allocations::{AllocationRequest, Allocations, Awaited},
     counters::Counters,
     sandbox::Sandbox,
 };
+
+/// The longest that anything waits for the clean-up of another sandbox.
+pub(crate) const RELEASE_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LookupError {
@@ -78,6 +82,16 @@ impl Registry {
             .collect()
     }
 
+    /// Those that have ended, and whose room is about to be free.
+    pub(crate) fn releasing(&self) -> Vec<Arc<Sandbox>> {
+        lock(&self.sandboxes).values().filter(|sandbox| sandbox.is_releasing()).cloned().collect()
+    }
+
+    /// Waits for the clean-ups of all that have ended by now, so that a call finds nothing held by a run that is over.
+    pub async fn catch_up(&self) {
+        timeout(RELEASE_TIME, join_all(self.releasing().iter().map(|sandbox| sandbox.settled()))).await.ok();
+    }
+
     /// Those of the warm pool that hold anything, whether they are booting, ready or ending.
     pub(crate) fn pooled(&self) -> Vec<Arc<Sandbox>> {
         let mut all = self.all();
@@ -128,7 +142,7 @@ impl Registry {
 
     /// By its id, its allocation's id, its name, or the start of its id. Another's is as unknown as one that is not there.
     pub fn find(&self, viewer: Option<&Owner>, id: &str) -> Result<Arc<Sandbox>, LookupError> {
-        let allocation = || self.allocation(id).filter(|_| viewer.is_none());
+        let allocation = || viewer.is_none().then(|| self.allocation(id)).flatten();
         if !self.contains(id)
             && let Some(sandbox) = allocation().or_else(|| self.named(viewer, id))
         {
@@ -152,8 +166,8 @@ impl Registry {
     }
 
     fn unknown(&self, viewer: Option<&Owner>, name: &str) -> LookupError {
-        let is_it = |record: &Arc<Record>| viewer.is_none() && record.holds_name(name);
-        match self.records().into_iter().find(is_it) {
+        let holder = || self.records().into_iter().find(|record| record.holds_name(name));
+        match viewer.is_none().then(holder).flatten() {
             Some(record) => LookupError::Anothers(quoted(name), owner::full_name(name, record.owner())),
             None => LookupError::Unknown(quoted(name)),
         }

@@ -149,7 +149,18 @@ impl Sandbox {
     /// Whether it is a user's, and on record.
     pub(crate) fn is_listed(&self) -> bool {
         let is_recorded = self.unrecorded.borrow().is_none();
-        is_recorded && self.record.borrow().is_listed()
+        is_recorded && self.record.borrow().is_listed() && !self.is_abandoned()
+    }
+
+    /// One that could not be cleaned up is shown again.
+    fn is_abandoned(&self) -> bool {
+        self.abandoned.is_cancelled() && self.record().ending().is_some() && self.stuck().is_none()
+    }
+
+    /// Whether its end has been told, and its room is about to be free.
+    pub fn is_releasing(&self) -> bool {
+        let record = self.record();
+        record.ending().is_some() && !record.released && self.stuck().is_none()
     }
 
     /// Whether it is in the warm pool and could be claimed now.
@@ -248,10 +259,22 @@ impl Sandbox {
     }
 
     /// The image's stop signal or SIGTERM, then a kill after `grace`. It runs to its end even if the caller goes away.
-    pub async fn stop(&self, grace: Duration, reason: EndReason) -> Result<Arc<Record>> {
+    pub async fn end(&self, grace: Duration, reason: EndReason) -> Result<Arc<Record>> {
         self.tell(Event::Stop { grace, reason }).await;
         timeout(grace + KILL_TIME, self.ended())
             .await
             .context("the sandbox has not ended yet; the agent keeps trying")
+    }
+
+    /// The same, and waits for the clean-up too.
+    pub async fn stop(&self, grace: Duration, reason: EndReason) -> Result<Arc<Record>> {
+        self.end(grace, reason).await?;
+        timeout(KILL_TIME, self.settled()).await.ok();
+        Ok(self.record())
+    }
+
+    /// For one that has ended: it is unlisted at once, and forgotten when it has been cleaned up.
+    pub fn abandon(&self) {
+        self.abandoned.cancel();
     }
 }

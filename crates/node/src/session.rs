@@ -214,8 +214,10 @@ impl Sandbox {
     /// A session that breaks most often does so because its sandbox has ended.
     async fn explain(&self, otherwise: SessionError) -> SessionError {
         timeout(ENDING_TIME, self.ended()).await.ok();
-        // The reason is known only after the clean-up, which is slow on a machine that is short of memory.
-        timeout(ANSWER_TIME, self.settled()).await.ok();
+        // The reason is known only when its processes are gone, which is slow on a machine that is short of memory.
+        if self.record().ending().is_none() {
+            timeout(ANSWER_TIME, self.settled()).await.ok();
+        }
         self.why_not_running().unwrap_or(otherwise)
     }
 }

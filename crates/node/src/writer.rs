@@ -104,6 +104,7 @@ async fn store(host: &dyn Host, record: &Arc<Record>, verdict: Option<Ending>) -
 fn show(registry: &Registry, sandbox: &Sandbox, record: Arc<Record>) {
     let before = sandbox.show(record.clone());
     let newest = |record: &Record| record.unsent().last().map(|notice| notice.order);
-    let is_news = record.phase != before.phase || newest(&record) > newest(&before);
+    let is_news = (&record.phase, record.released) != (&before.phase, before.released)
+        || newest(&record) > newest(&before);
     registry.changed.send_if_modified(|()| is_news && record.is_listed());
 }

@@ -64,8 +64,24 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     let create = CreateSandboxRequest { run: Some(create), header_values, stdin, terminal, ..secrets };
     let created = answer(client.agent().create_sandbox(create)).await;
     // The run keeps its own copy, and the image stays in the cache.
-    client.environments().delete_environment(DeleteEnvironmentRequest { environment_id }).await.ok();
-    let Run { id, labels, .. } = created?.run.context("the agent returned no run")?;
+    let mut environments = client.environments();
+    let deleted = environments.delete_environment(DeleteEnvironmentRequest { environment_id });
+    let attended = async {
+        let run = created?.run.context("the agent returned no run")?;
+        attend(&client, run, &arguments, &request, &mut interrupts).await
+    };
+    tokio::join!(attended, deleted).0
+}
+
+/// Returns the exit code.
+async fn attend(
+    client: &Client,
+    Run { id, labels, .. }: Run,
+    arguments: &Arguments,
+    request: &Request,
+    interrupts: &mut Interrupts,
+) -> Result<u8> {
+    let input = arguments.input;
     if let Some(ports) =
         labels.get(wire::labels::PUBLISH).filter(|_| request.published.iter().any(|one| one.from.port() == 0))
     {
@@ -73,11 +89,11 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
     }
 
     let raw = ((input.interactive || input.tty) && !arguments.detach)
-        .then(|| attach_input(&client, &id, input))
+        .then(|| attach_input(client, &id, input))
         .transpose()?;
     let followed = tokio::select! {
-        followed = follow(&client, &id, arguments.detach) => followed,
-        signal = pass_on(&client, &id, &mut interrupts) => return Ok(128 + signal),
+        followed = follow(client, &id, arguments.detach) => followed,
+        signal = pass_on(client, &id, interrupts) => return Ok(128 + signal),
     };
     drop(raw);
     match followed {
@@ -91,7 +107,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
                 // The agent would do it in a moment, but the caller may look at once.
                 client.own_sandboxes().remove_sandbox(RemoveSandboxRequest { id, force: false }).await.ok();
             } else if run.status() == RunStatus::Failed && std::io::stderr().is_terminal() {
-                mention_denials(&client, &id).await.ok();
+                mention_denials(client, &id).await.ok();
             }
             Ok(conclude(&run, verdict.as_deref()))
         }
@@ -99,7 +115,7 @@ pub async fn run(arguments: Arguments) -> Result<u8> {
             bail!("{error}. If the workload had started, it goes on; follow it with `holdfast logs -f {id}`")
         }
         // Nobody is reading any more.
-        Err(error) => cancel(&client, &id).await.and(Err(error)),
+        Err(error) => cancel(client, &id).await.and(Err(error)),
     }
 }
 

@@ -1,8 +1,11 @@
 //! Deciding on one request. Only the admission task admits, so no two requests get the same room.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use base::lock;
@@ -65,6 +68,8 @@ pub enum Decision {
     /// An earlier request for the same allocation was given this sandbox.
     Repeated(Arc<Sandbox>),
     Short(Shortfall),
+    /// It is short only of what these still hold, which have ended.
+    Early(Shortfall, Vec<Arc<Sandbox>>),
 }
 
 pub struct Decider {
@@ -75,8 +80,20 @@ pub struct Decider {
 
 impl Decider {
     /// The warm pool gives way to any work, so its share counts as free.
-    pub fn judge(&self, spec: &Spec, format: Option<Format>, facts: &Facts) -> Result<Room, Shortfall> {
+    fn judge(&self, spec: &Spec, format: Option<Format>, facts: &Facts) -> Result<Room, Shortfall> {
         self.judge_beside(spec, format, facts, Record::is_pooled)
+    }
+
+    /// As [`Self::judge`] will once `releasing` have been cleaned up.
+    pub fn judge_after(
+        &self,
+        releasing: &[Arc<Sandbox>],
+        spec: &Spec,
+        format: Option<Format>,
+        facts: &Facts,
+    ) -> Result<Room, Shortfall> {
+        let ids: HashSet<String> = releasing.iter().map(|sandbox| sandbox.record().id.clone()).collect();
+        self.judge_beside(spec, format, facts, |record| record.is_pooled() || ids.contains(&record.id))
     }
 
     fn judge_beside(
@@ -84,7 +101,7 @@ impl Decider {
         spec: &Spec,
         format: Option<Format>,
         facts: &Facts,
-        gives_way: fn(&Record) -> bool,
+        gives_way: impl Fn(&Record) -> bool,
     ) -> Result<Room, Shortfall> {
         if self.is_draining.load(Ordering::SeqCst) {
             return Err(Refusal::Draining.into());
@@ -171,6 +188,8 @@ impl Decider {
         self.check_owner(&order.spec, owner, order.quota.as_ref())?;
         let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
         let format = record.image().map(|image| image.format);
+        // Before the judgement, during which a clean-up may finish.
+        let releasing = self.drivers.registry.releasing();
         let judged = match record.kind {
             // A self-test is what earns a capability, so it is not held to the snapshot, and the reserve pays for it.
             Kind::SelfTest => Ok(()),
@@ -180,7 +199,14 @@ impl Decider {
                 .map(|room| record.spec.fit_storage(room.free_disk_bytes)),
         };
         if let Err(shortfall) = judged {
-            return Ok(Decision::Short(shortfall));
+            let is_early = record.is_listed()
+                && !releasing.is_empty()
+                && self.judge_after(&releasing, &order.spec, format, facts).is_ok();
+            return Ok(if is_early {
+                Decision::Early(shortfall, releasing)
+            } else {
+                Decision::Short(shortfall)
+            });
         }
 
         let ((answer, answered), is_guarded) = (oneshot::channel(), matches!(record.kind, Kind::User(_)));

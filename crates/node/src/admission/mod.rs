@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Result, ensure};
 pub use decision::Placed;
 use decision::{Decider, Decision};
+use futures_util::future::select_all;
 use model::{
     capability::admission::{Refusal, Room},
     config::Config,
@@ -24,13 +25,17 @@ use model::{
 pub use order::{CreateError, Order};
 use room::Shortfall;
 pub use room::room;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     allocations::AllocationRequest,
     driver::Drivers,
     facilities::Facts,
     lifecycle::{Amendment, Answer, Event},
+    registry::RELEASE_TIME,
     sandbox::Sandbox,
 };
 
@@ -123,7 +128,8 @@ impl Admission {
         let host = &self.decider.drivers.host;
         let judge = async || -> Result<Result<Room, Shortfall>> {
             let facts = host.facts(false).await?.map_err(Shortfall::from);
-            Ok(facts.and_then(|facts| self.decider.judge(spec, None, &facts)))
+            let releasing = self.decider.drivers.registry.releasing();
+            Ok(facts.and_then(|facts| self.decider.judge_after(&releasing, spec, None, &facts)))
         };
         let mut judged = judge().await?;
         if judged.as_ref().is_err_and(|shortfall| shortfall.is_only_disk) {
@@ -154,8 +160,8 @@ impl Admission {
         let has_workload = !matches!(order.kind, Kind::Pool(_));
         let payload = has_workload.then(|| order.spec.payload(image, handover)).transpose();
         let (payload, order) = (payload.map_err(CreateError::Invalid)?, Arc::new(order));
-        let mut may_make_room = !is_own;
-        // Each further round follows a pooled sandbox's end, another request's, or the one making of room.
+        let (mut may_make_room, patience) = (!is_own, Instant::now() + RELEASE_TIME);
+        // Each further round follows a sandbox's end, another request's, or the one making of room.
         loop {
             let queue = if is_own { &self.urgent } else { &self.queue };
             let place = match place.take() {
@@ -181,7 +187,13 @@ impl Admission {
                     may_make_room = false;
                     host.make_room(wanted_bytes).await;
                 }
-                Decision::Short(shortfall) => return Err(shortfall.refusal.into()),
+                Decision::Early(_, releasing) if Instant::now() < patience => {
+                    let released = select_all(releasing.iter().map(|sandbox| Box::pin(sandbox.settled())));
+                    timeout_at(patience, released).await.ok();
+                }
+                Decision::Short(shortfall) | Decision::Early(shortfall, _) => {
+                    return Err(shortfall.refusal.into());
+                }
             }
         }
     }

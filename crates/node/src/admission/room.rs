@@ -30,10 +30,10 @@ pub fn room(
         charged.into_iter().partition(|record| gives_way(record));
     let kept_files =
         ended.iter().map(|record| Resources { cpu_milli: 0, memory_bytes: 0, ..record.spec.charge });
-    let roots = |records: &[&Record], phase: Phase| -> u64 {
+    let roots = |records: &[&Record], is_starting: bool| -> u64 {
         records
             .iter()
-            .filter(|record| record.phase == phase)
+            .filter(|record| (record.phase == Phase::Starting) == is_starting)
             .filter_map(|record| record.spec.storage_limit)
             .sum()
     };
@@ -47,8 +47,8 @@ pub fn room(
         allocatable: budget.allocatable,
         committed: held.iter().map(|record| record.spec.charge).chain(kept_files).sum(),
         // A sandbox that is starting may not have taken its share of the disk yet.
-        free_disk_bytes: (budget.free_disk_bytes + roots(&going, Phase::Active))
-            .saturating_sub(roots(&held, Phase::Starting))
+        free_disk_bytes: (budget.free_disk_bytes + roots(&going, false))
+            .saturating_sub(roots(&held, true))
             .saturating_sub(output),
         slots: config.capacity.max_sandboxes.min(network::capacity(&config.network) as usize - OWN_ADDRESSES),
         slots_used: held.len(),

@@ -82,10 +82,20 @@ impl Transition {
     pub fn ended(&mut self, outcome: Result<Ending, Fault>) {
         match outcome {
             Ok(verdict) => {
+                // Kept files can be read only once they are unmounted, and nobody waits for the agent's own sandboxes.
+                if self.state.record.is_listed() && !verdict.has_files {
+                    self.show(&verdict);
+                }
                 self.conclude(verdict, false);
                 self.ask(Effect::WhenStored(Cue::Release));
             }
             Err(_) => self.ask(Effect::After(END_RETRY, Cue::End)),
+        }
+    }
+
+    fn show(&mut self, verdict: &Ending) {
+        if self.state.record.ending().is_none() {
+            self.edit(Change::Updated).phase = Phase::Stopped(verdict.clone());
         }
     }
 
@@ -110,10 +120,11 @@ impl Transition {
     pub fn released(&mut self, outcome: Result<(), Fault>) {
         let before = std::mem::replace(&mut self.state.stage, Stage::Released);
         if let Stage::Releasing { verdict, .. } = &before {
-            self.edit(Change::Updated).phase = Phase::Stopped(verdict.clone());
+            self.show(verdict);
         }
         let Err(fault) = outcome else {
-            self.edit(Change::Updated).released = true;
+            // A client that has seen the end sees no further version.
+            self.edit(Change::Rewritten).released = true;
             return self.forget_if_unwanted();
         };
         if !matches!(&before, Stage::Stuck { fault: known, .. } if *known == fault) {

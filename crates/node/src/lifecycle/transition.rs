@@ -65,8 +65,7 @@ impl Transition {
         self.enter(Stage::Ending, Effect::End { failure: self.state.failure.clone() });
     }
 
-    /// The release destroys the memory counters, so the verdict is stored before it. It is shown
-    /// after it, so a client that sees it can use the room at once.
+    /// The release destroys the memory counters, so the verdict is stored before it.
     pub fn conclude(&mut self, verdict: Ending, has_begun: bool) {
         self.ask(Effect::Tell(News::Ended(verdict.clone())));
         self.edit(Change::Rewritten);
