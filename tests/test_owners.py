@@ -203,6 +203,18 @@ def test_a_quota_holds_in_a_burst_and_is_given_back(node):
     assert client.outcome("Sandboxes/ForkSandbox", {"id": second})[0] == "OK"
 
 
+def test_a_run_that_has_ended_holds_its_quota_until_it_is_cleaned_up_and_the_next_waits_for_that(node):
+    client = confined(node, "--max-sandboxes", 1)
+    request = {"environment_id": environment(client), "config": SLEEP}
+    run = client.one(CREATE, **request).run.id
+    for _ in range(4):
+        shell(client, run, "true")
+        client.one("RunControl/CancelRun", run_id=run)
+        before, run = run, client.one(CREATE, **request).run.id
+        assert not (node.state_dir / f"sandboxes/{before}/writable.ext4").exists()
+    client.one("RunControl/CancelRun", run_id=run)
+
+
 def test_a_fork_that_is_refused_part_way_has_given_its_room_back(node):
     client = confined(node, "--max-sandboxes", 4, "--max-storage", "64Mi")
     source = start(client, SLEEP | {"resources": {"limits": {"ephemeral_storage_bytes": 24 << 20}}})

@@ -272,6 +272,7 @@ def test_an_agent_killed_in_the_middle_of_a_start_leaves_nothing_behind(new_agen
     agent = new_agent()
     before = footprint(agent.state_dir)
     agent.start().output(busybox, "true")
+    agent.catch_up()
     with agent.popen("run", busybox, "sleep", "600"):
         deadline = time.monotonic() + 30
         while not list(agent.state_dir.glob(f"sandboxes/*/{reached}")) and time.monotonic() < deadline:

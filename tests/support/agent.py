@@ -195,6 +195,10 @@ class Agent:
             "cgroups": sorted(groups),
         }
 
+    def catch_up(self):
+        """Waits for the clean-up of every sandbox that has ended, as the listing of images does."""
+        self.ok("images")
+
     def latest(self):
         return self.ps("--all")[0]["id"]
 

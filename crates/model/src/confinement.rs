@@ -53,8 +53,13 @@ impl Quota {
     }
 
     /// Whether `wanted` fits beside the owner's other sandboxes.
-    pub fn admit(&self, wanted: &Spec, others: &[&Record]) -> Result<(), String> {
-        let running = || others.iter().filter(|record| record.ending().is_none());
+    pub fn admit(
+        &self,
+        wanted: &Spec,
+        others: &[&Record],
+        holds_room: impl Fn(&Record) -> bool,
+    ) -> Result<(), String> {
+        let running = || others.iter().filter(|record| holds_room(record));
         if running().count() >= self.sandboxes {
             return Err(format!(
                 "this client's quota is {} at a time, and that many are running; stop one",
@@ -66,7 +71,7 @@ impl Quota {
             ));
         }
         let sum = |amounts: Vec<Option<u64>>| amounts.into_iter().flatten().fold(0, u64::saturating_add);
-        let stored = others.iter().filter(|record| record.ending().is_none() || record.has_files());
+        let stored = others.iter().filter(|record| holds_room(record) || record.has_files());
         let limits = |record: &&Record| record.spec.request.limits;
         let [cpu, memory, storage] = [
             running().map(|record| limits(record).cpu_milli).collect(),

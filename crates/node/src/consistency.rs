@@ -53,11 +53,14 @@ pub fn teardown(config: Config) -> Result<usize> {
     steps.into_iter().collect::<Result<()>>().map(|()| killed)
 }
 
-/// With one that is being cleaned up marked as one that was asked to stop.
+/// With one that is being cleaned up marked as one that was asked to stop, and has not ended yet.
 fn record_for_check(sandbox: &Sandbox) -> Arc<Record> {
     let mut record = sandbox.record();
     if *sandbox.progress.borrow() != Progress::Running && *sandbox.progress.borrow() != Progress::Pooled {
         Arc::make_mut(&mut record).stop_requested = true;
+    }
+    if sandbox.is_releasing() {
+        Arc::make_mut(&mut record).phase = Phase::Active;
     }
     record
 }

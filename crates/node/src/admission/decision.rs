@@ -69,7 +69,7 @@ pub enum Decision {
     Repeated(Arc<Sandbox>),
     Short(Shortfall),
     /// It is short only of what these still hold, which have ended.
-    Early(Shortfall, Vec<Arc<Sandbox>>),
+    Early(CreateError, Vec<Arc<Sandbox>>),
 }
 
 pub struct Decider {
@@ -147,12 +147,13 @@ impl Decider {
         Ok(())
     }
 
-    /// Against the other sandboxes of the same owner: its name, and that owner's quota.
+    /// Against the other sandboxes of the same owner: its name, and that owner's quota. `releasing` still count for that.
     pub fn check_owner(
         &self,
         spec: &Spec,
         owner: Option<&Owner>,
         quota: Option<&Quota>,
+        releasing: &[Arc<Sandbox>],
     ) -> Result<(), CreateError> {
         if spec.request.name.is_none() && quota.is_none() {
             return Ok(());
@@ -165,7 +166,10 @@ impl Decider {
         {
             return Err(CreateError::NameTaken { name: name.clone(), id: holder.id.clone() });
         }
-        quota.map_or(Ok(()), |quota| quota.admit(spec, &own).map_err(CreateError::OverQuota))
+        let holds_room = |record: &Record| {
+            record.ending().is_none() || releasing.iter().any(|one| one.record().id == record.id)
+        };
+        quota.map_or(Ok(()), |quota| quota.admit(spec, &own, holds_room).map_err(CreateError::OverQuota))
     }
 
     pub fn decide(
@@ -185,11 +189,14 @@ impl Decider {
             self.check_allocation(request)?;
         }
         let owner = order.environment().and_then(|environment| environment.owner.as_ref());
-        self.check_owner(&order.spec, owner, order.quota.as_ref())?;
-        let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
-        let format = record.image().map(|image| image.format);
         // Before the judgement, during which a clean-up may finish.
         let releasing = self.drivers.registry.releasing();
+        if let Err(refusal) = self.check_owner(&order.spec, owner, order.quota.as_ref(), &releasing) {
+            self.check_owner(&order.spec, owner, order.quota.as_ref(), &[])?;
+            return if releasing.is_empty() { Err(refusal) } else { Ok(Decision::Early(refusal, releasing)) };
+        }
+        let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
+        let format = record.image().map(|image| image.format);
         let judged = match record.kind {
             // A self-test is what earns a capability, so it is not held to the snapshot, and the reserve pays for it.
             Kind::SelfTest => Ok(()),
@@ -203,7 +210,7 @@ impl Decider {
                 && !releasing.is_empty()
                 && self.judge_after(&releasing, &order.spec, format, facts).is_ok();
             return Ok(if is_early {
-                Decision::Early(shortfall, releasing)
+                Decision::Early(shortfall.refusal.into(), releasing)
             } else {
                 Decision::Short(shortfall)
             });

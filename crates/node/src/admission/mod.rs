@@ -124,7 +124,7 @@ impl Admission {
         spec: &Spec,
         client: Option<&Confinement>,
     ) -> Result<(), CreateError> {
-        self.decider.check_owner(spec, client.map(|one| &one.owner), client.map(|one| &one.quota))?;
+        self.decider.check_owner(spec, client.map(|one| &one.owner), client.map(|one| &one.quota), &[])?;
         let host = &self.decider.drivers.host;
         let judge = async || -> Result<Result<Room, Shortfall>> {
             let facts = host.facts(false).await?.map_err(Shortfall::from);
@@ -191,9 +191,8 @@ impl Admission {
                     let released = select_all(releasing.iter().map(|sandbox| Box::pin(sandbox.settled())));
                     timeout_at(patience, released).await.ok();
                 }
-                Decision::Short(shortfall) | Decision::Early(shortfall, _) => {
-                    return Err(shortfall.refusal.into());
-                }
+                Decision::Early(refusal, _) => return Err(refusal),
+                Decision::Short(shortfall) => return Err(shortfall.refusal.into()),
             }
         }
     }

@@ -136,7 +136,7 @@ impl Survey {
                 matches!(thing, Thing::Mount(point) if point.starts_with(machine.shim(&record.id).runsc_dir()))
             });
             things.extend(of_runsc.cloned());
-            // An ending is shown only after the first try at the clean-up.
+            // A record comes here with its ending only after the first try at the clean-up.
             self.found.extend(record.ending().map(|_| (Thing::Remains(record.id.clone()), true)));
             // It may be from before a change of the setting `cgroup`.
             self.found.extend(
