@@ -159,6 +159,8 @@ wire! {
         24 => StreamData { stream: u64, bytes: Bytes },
         /// Of both directions. [`ALL_STREAMS`] ends every one.
         25 => StreamEnd { stream: u64 },
+        /// From the shim of a warm sandbox, straight after `Hello`: there is time before the workload comes.
+        26 => Rehearse,
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
         unix::fs::{OpenOptionsExt, PermissionsExt, chown},
     },
     path::Path,
-    process::Command,
+    process::{Command, ExitStatus, Stdio},
     sync::atomic::{AtomicBool, Ordering},
     thread::JoinHandle,
 };
@@ -35,7 +35,12 @@ pub static WAS_SIGNALLED: AtomicBool = AtomicBool::new(false);
 pub fn greet(channel: &mut File) -> io::Result<Workload> {
     let features = protocol::feature::ALL.map(String::from).into();
     Message::Hello { version: protocol::VERSION, features }.write(channel)?;
-    let (trusted, start) = match Message::read(channel)? {
+    let mut first = Message::read(channel)?;
+    if matches!(first, Message::Rehearse) {
+        rehearse().ok();
+        first = Message::read(channel)?;
+    }
+    let (trusted, start) = match first {
         Message::Trust { authority, others } => (Some((authority, others)), Message::read(channel)?),
         start => (None, start),
     };
@@ -52,6 +57,11 @@ pub fn greet(channel: &mut File) -> io::Result<Workload> {
     // It goes first, so that the image and the request can overrule it.
     workload.env.splice(..0, std::env::var("HOSTNAME").map(|name| format!("HOSTNAME={name}")));
     Ok(workload)
+}
+
+/// Runs a program that does nothing. gVisor takes several milliseconds to make an address space, and keeps it for the next.
+fn rehearse() -> io::Result<ExitStatus> {
+    Command::new("/proc/self/exe").arg(streams::DISCARD).stdin(Stdio::null()).stdout(Stdio::null()).status()
 }
 
 /// A refusal goes to the shim.

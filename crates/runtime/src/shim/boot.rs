@@ -117,6 +117,7 @@ impl Boot<'_> {
         let Message::Hello { version: protocol::VERSION, features } = hello else {
             bail!("the guest helper speaks another protocol");
         };
+        self.launch.is_pooled.then(|| Message::Rehearse.write(channel)).transpose()?;
         Ok(features)
     }
 
