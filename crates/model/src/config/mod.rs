@@ -271,6 +271,22 @@ mod tests {
     }
 
     #[test]
+    fn a_slot_s_memory_is_turned_off_by_a_word_and_not_by_a_zero() {
+        let slot_memory =
+            |value| parse(&format!("kubernetes.slot_memory = {value}")).map(|c| c.kubernetes.slot_memory);
+        assert_eq!(slot_memory("'off'"), Ok(None));
+        assert!(["0", "'0'", "'0Mi'"].map(slot_memory).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn only_a_snapshot_s_pools_can_be_for_restores() {
+        let template =
+            |image| parse(&format!("templates.t = {{ image = '{image}', warm_for_restore = true }}"));
+        assert!(template("snapshot:saved").unwrap().templates["t"].warm_for_restore);
+        assert!(template("example.com/image").unwrap_err().contains("needs a checkpoint"));
+    }
+
+    #[test]
     fn the_default_reserves_fit_the_machine_and_given_ones_are_exact() {
         let default = parse("").unwrap().capacity;
         assert_eq!([GIB / 4, GIB, 64 * GIB].map(|size| default.memory_reserve(size) / MIB), [128, 256, 512]);
