@@ -7,7 +7,7 @@ use std::{
     fs::File,
     io::{self, Read},
     os::{
-        fd::FromRawFd,
+        fd::{AsFd, FromRawFd},
         unix::{ffi::OsStringExt, process::CommandExt},
     },
     path::Path,
@@ -16,6 +16,8 @@ use std::{
 
 /// Where runsc puts the first descriptor that it hands over.
 const HANDED_OVER: i32 = 3;
+/// Enough, with those that are open already, for the table to reach the 256 places that the sentry needs.
+const SENTRY_DESCRIPTORS: usize = 128;
 
 #[repr(C)]
 struct PollFd {
@@ -35,6 +37,8 @@ fn main() -> io::Result<()> {
     match (name, &arguments[..]) {
         // The prewarmer gets the sentry's arguments, and the sentry as a descriptor.
         (Some("runsc-sandbox"), [name, rest @ ..]) => {
+            // Once the sentry has threads, a larger table of descriptors would cost it an RCU grace period.
+            drop((0..SENTRY_DESCRIPTORS).map_while(|_| io::stderr().as_fd().try_clone_to_owned().ok()).collect::<Vec<_>>());
             Err(Command::new(format!("/proc/self/fd/{HANDED_OVER}")).arg0(name).args(rest).exec())
         }
         (Some("gvisor-proc-umounter"), [_, target]) => unmount_when_told(target.clone()),
