@@ -6,17 +6,11 @@ from collections.abc import Iterator
 
 from bare import Runsc
 from lab import STRICT, Lab, Row, in_turns, sh, to_first_output, wait_for
-from starts import HELLO, SETTLING_SECONDS
+from starts import GREETER, HELLO, SETTLING_SECONDS
 
 SET_UP = "mkdir /work; cd /work; head -c 40960000 /dev/urandom | split -a 3 -b 20480; rm /bin/vi"
-# dd keeps its 200 MB, since nobody reads on. The shell then says hello every 5 ms, and starts no process for that.
-HOLDER = """
-mkfifo /tmp/pause
-dd if=/dev/urandom bs=200000000 count=1 iflag=fullblock | {
-    read -n 1 byte
-    while :; do echo hello; read -t 0.005 <>/tmp/pause; done
-}
-"""
+# dd keeps its 200 MB, since nobody reads on.
+HOLDER = f"dd if=/dev/urandom bs=200000000 count=1 iflag=fullblock | {{ read -n 1 byte; {GREETER}; }}"
 FORKS = 20
 
 
