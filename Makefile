@@ -62,13 +62,14 @@ test: test-assets unit-test
 	@TEST_SLOW=skip tests/run $(QUICK) $(PYTEST_ARGS)
 
 # The second tier: every end-to-end test on the optimised binary, and then again on Debian's runsc, last test first.
+# The three longest guests test an installation, and run once.
 test-all: test build arm64-assets
 	HISTORIES=10000 $(CARGO) test --locked --lib no_history
 	@scripts/build-released
 	@scripts/build-test-vm node
 	@scripts/build-test-vm cloud
 	@tests/run $(BINARY)
-	@TEST_RUNSC=debian TEST_ORDER=reverse tests/run $(BINARY)
+	@TEST_RUNSC=debian TEST_ORDER=reverse TEST_WITHOUT='arm64 cloud_init kubelet' tests/run $(BINARY)
 
 # BENCH_ARGS='starts network' chooses groups of rows.
 bench:

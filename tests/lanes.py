@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 
 IS_FIRST_TIER = os.environ["TEST_SLOW"] == "skip"
 LANES = int(os.environ["TEST_LANES"] or 2 * len(os.sched_getaffinity(0)))
+LEFT_OUT = os.environ["TEST_WITHOUT"].split()
 # The venv has the first version, which is dialect A. These stand for B and C.
 FURTHER_SDKS = ["0.9.1", "0.12.1"] if IS_FIRST_TIER else Path("sdks.txt").read_text().split()[1:]
 # The longest go first, so that the lanes end together. The files that are not named follow.
@@ -76,6 +77,8 @@ def plan() -> list[Job]:
     jobs = {}
     for file in Path().glob("test_*.py"):
         name = file.stem.removeprefix("test_")
+        if name in LEFT_OUT:
+            continue
         jobs[name] = Job(file.name, [file.name])
         if "@pytest.mark.alone" in file.read_text():
             jobs[name].arguments += ["-m", "not alone"]
@@ -134,6 +137,8 @@ def main() -> int:
     for wanted in "not run", "failed":
         for line in sorted(line for kind, line in outcomes if kind == wanted):
             print(wanted.upper(), line)
+    for name in LEFT_OUT:
+        print(f"NOT RUN test_{name}.py (TEST_WITHOUT)")
     if IS_FIRST_TIER:
         print(
             "NOT RUN the optimised binary, Debian's runsc, and the other versions of the SDK (make test-all)"
