@@ -83,3 +83,11 @@ def test_as_many_clients_as_slots_are_never_refused_and_no_tool_is_run_for_each(
     agent.ok("images", "rm", busybox)
     since = calls.read_text().removeprefix(before)
     assert "nft" not in since and not any(one["id"] in since for one in agent.ps("--all"))
+
+
+def test_a_root_that_is_cut_to_fit_the_disk_is_no_smaller_for_the_one_before(new_agent, busybox, small_disk):
+    settings = 'sandbox.max_output = "1Mi"\ncapacity.storage_reserve = "16Mi"'
+    agent = new_agent(settings, state_dir=small_disk / "state").start()
+    flags = ["--ephemeral-storage", "1Gi", "--ephemeral-storage-request", "8Mi"]
+    sizes = [int(agent.output(busybox, "stat -fc %b /", *flags)) for _ in range(5)]
+    assert 0.9 * max(sizes) < min(sizes) < (128 << 20) // 4096

@@ -17,8 +17,8 @@ use rustix::{
 
 use crate::disk;
 
-const MAX_SIZES: usize = 4;
-/// What mkfs writes for a root of a few hundred GiB. One that takes more is made by mkfs each time.
+const MAX_SIZES: usize = 8;
+/// What mkfs writes for a root of about 90 GiB. One that takes more is made by mkfs each time.
 const MAX_BYTES: u64 = 512 << 10;
 
 /// What mkfs has written, and where.
@@ -84,7 +84,7 @@ mod tests {
         let (first, other) = (make("first", 16 << 20), make("other", 20 << 20));
         // mkfs would have given it a UUID of its own.
         assert!(make("second", 16 << 20) == first && make("another", 20 << 20) == other);
-        (0..MAX_SIZES as u64).for_each(|n| drop(make(&n.to_string(), (8 + n) << 20)));
+        (0..MAX_SIZES as u64).for_each(|n| drop(make(&n.to_string(), (4 + n) << 20)));
         assert!(make("forgotten", 16 << 20) != first);
     }
 }

@@ -48,7 +48,7 @@ pub struct Admitted {
     pub handoff: Handoff,
     pub request: Option<Arc<AllocationRequest>>,
     pub basis: Option<Basis>,
-    /// The pooled sandboxes whose room it takes.
+    /// The pooled or ended sandboxes whose room it takes.
     pub displaced: Vec<Arc<Sandbox>>,
 }
 
@@ -98,7 +98,7 @@ impl Drivers {
         sandbox.unrecorded.send_replace(Some(sandbox.record()));
         self.registry.insert(sandbox.clone());
         tokio::spawn(async move {
-            timeout(RELEASE_TIME, join_all(displaced.iter().map(|pooled| pooled.settled()))).await.ok();
+            timeout(RELEASE_TIME, join_all(displaced.iter().map(|other| other.settled()))).await.ok();
             drop(displaced);
             driver.run(state, effects).await;
         });

@@ -197,23 +197,27 @@ impl Decider {
         }
         let mut record = order.record(host.new_id(), &facts.boot_id, host.now().1);
         let format = record.image().map(|image| image.format);
+        let mut is_in_the_way = false;
         let judged = match record.kind {
             // A self-test is what earns a capability, so it is not held to the snapshot, and the reserve pays for it.
             Kind::SelfTest => Ok(()),
             Kind::Pool(_) => self.judge_beside(&order.spec, format, facts, |_| false).map(drop),
-            Kind::User(_) | Kind::Allocation(..) => self
-                .judge(&order.spec, format, facts)
-                .map(|room| record.spec.fit_storage(room.free_disk_bytes)),
+            Kind::User(_) | Kind::Allocation(..) => {
+                let later = self.judge_after(&releasing, &order.spec, format, facts);
+                match (self.judge(&order.spec, format, facts), later) {
+                    (Err(shortfall), Ok(_)) if !releasing.is_empty() => {
+                        return Ok(Decision::Early(shortfall.refusal.into(), releasing));
+                    }
+                    // Its root is no smaller for those that are about to go.
+                    (now, later) => now.map(|now| {
+                        record.spec.fit_storage(later.unwrap_or(now).free_disk_bytes);
+                        is_in_the_way = record.spec.storage_limit > Some(now.free_disk_bytes);
+                    }),
+                }
+            }
         };
         if let Err(shortfall) = judged {
-            let is_early = record.is_listed()
-                && !releasing.is_empty()
-                && self.judge_after(&releasing, &order.spec, format, facts).is_ok();
-            return Ok(if is_early {
-                Decision::Early(shortfall.refusal.into(), releasing)
-            } else {
-                Decision::Short(shortfall)
-            });
+            return Ok(Decision::Short(shortfall));
         }
 
         let ((answer, answered), is_guarded) = (oneshot::channel(), matches!(record.kind, Kind::User(_)));
@@ -226,8 +230,9 @@ impl Decider {
                 pooled
             }
             None => {
-                let displaced =
+                let mut displaced =
                     if record.is_listed() { self.give_way(&record.spec, facts) } else { Vec::new() };
+                displaced.extend(releasing.into_iter().filter(|_| is_in_the_way));
                 let basis = record.is_pooled().then_some(basis);
                 self.drivers.begin(Admitted { record, handoff, request, basis, displaced })
             }
