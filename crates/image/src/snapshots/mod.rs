@@ -59,16 +59,22 @@ impl Index {
         self.names.iter().find(|(_, its)| *its == id).map_or(id, |(name, _)| name).into()
     }
 
-    fn check_owners_quota(&self, owner: &Owner, bytes: u64, most: u64) -> Result<(), SnapshotError> {
-        let own = self.by_id.values().filter(|one| one.owner() == Some(owner));
-        let used: u64 = own.map(|one| one.bytes()).sum();
+    /// Whether this much more would be within `most`, for one owner's snapshots or for all.
+    fn check_quota(&self, owner: Option<&Owner>, bytes: u64, most: u64) -> Result<(), SnapshotError> {
+        let counted = self.by_id.values().filter(|one| owner::sees(owner, one.owner()));
+        let used: u64 = counted.map(|one| one.bytes()).sum();
         if used.saturating_add(bytes) <= most {
             return Ok(());
         }
         let [bytes, used, most] = [bytes, used, most].map(format_bytes);
-        Err(SnapshotError::NoRoom(format!(
-            "it needs {bytes}, and this client's snapshots take {used} of its quota of {most}; remove some"
-        )))
+        Err(SnapshotError::NoRoom(match owner {
+            Some(_) => format!(
+                "it needs {bytes}, and this client's snapshots take {used} of its quota of {most}; remove some"
+            ),
+            None => format!(
+                "it needs {bytes}, and snapshots take {used} of the {most} that snapshots.max_size allows; remove some with `holdfast snapshots rm`"
+            ),
+        }))
     }
 }
 
@@ -158,21 +164,9 @@ impl Snapshots {
         }
     }
 
-    fn check_quota(&self, index: &Index, bytes: u64) -> Result<(), SnapshotError> {
-        let Some(most) = self.max_bytes else { return Ok(()) };
-        let used: u64 = index.by_id.values().map(|one| one.bytes()).sum();
-        if used.saturating_add(bytes) <= most {
-            return Ok(());
-        }
-        let [bytes, used, most] = [bytes, used, most].map(format_bytes);
-        Err(SnapshotError::NoRoom(format!(
-            "it needs {bytes}, and snapshots take {used} of the {most} that snapshots.max_size allows; remove some with `holdfast snapshots rm`"
-        )))
-    }
-
     /// Whether this much more would be within `most` for this owner's snapshots.
     pub fn check_owners_quota(&self, owner: &Owner, bytes: u64, most: u64) -> Result<(), SnapshotError> {
-        lock(&self.index).check_owners_quota(owner, bytes, most)
+        lock(&self.index).check_quota(Some(owner), bytes, most)
     }
 
     /// The draft's files have been sealed. It has no name yet. A self-test's is outside the quota.
@@ -183,10 +177,10 @@ impl Snapshots {
         let mut index = lock(&self.index);
         let bytes = snapshot.layer.bytes + snapshot.memory_bytes();
         if let Some((owner, most)) = snapshot.owner.as_ref().zip(owners_quota) {
-            index.check_owners_quota(owner, bytes, most)?;
+            index.check_quota(Some(owner), bytes, most)?;
         }
-        if snapshot.image.is_some() {
-            self.check_quota(&index, bytes)?;
+        if let Some(most) = self.max_bytes.filter(|_| snapshot.image.is_some()) {
+            index.check_quota(None, bytes, most)?;
         }
         fs::rename(draft.dir.path(), &dir).context("cannot move it into place")?;
         let stored = Arc::new(Stored::load(dir, &draft.id));
