@@ -20,6 +20,7 @@ pub mod network;
 pub mod pem;
 pub mod process;
 pub mod proxy;
+mod short_names;
 pub mod shortage;
 mod sys;
 pub mod tool;

@@ -24,7 +24,8 @@ use rustix::{
     },
 };
 
-use crate::{sys, tool};
+pub use crate::short_names::MAX_NAMES as MAX_LOWERS;
+use crate::{short_names, sys, tool};
 
 /// Nothing in an image or written by a sandbox may act as a device or raise privileges here.
 const HARMLESS: MsFlags = MsFlags::MS_NODEV.union(MsFlags::MS_NOSUID).union(MsFlags::MS_NOATIME);
@@ -57,9 +58,9 @@ impl Overlay {
             Err(rustix::io::Errno::NODEV) => bail!(no_driver("overlay")),
             other => other.context("cannot start an overlay")?,
         };
-        let mounted = || {
+        let mounted = |lowers: &str| {
             fsconfig_set_string(&context, "source", "holdfast")?;
-            fsconfig_set_string(&context, "lowerdir", lowers.iter().map(name).collect::<Vec<_>>().join(":"))?;
+            fsconfig_set_string(&context, "lowerdir", lowers)?;
             // A directory of the image can then be renamed, and a file's owner changed without a copy of its data.
             fsconfig_set_string(&context, "redirect_dir", "on")?;
             fsconfig_set_string(&context, "metacopy", "on")?;
@@ -73,9 +74,10 @@ impl Overlay {
                 // Otherwise each unmount would sync the whole filesystem that holds the upper.
                 fsconfig_set_flag(&context, "volatile")?;
             }
-            detached(&context)
+            Ok(detached(&context)?)
         };
-        Ok(Self(mounted().context("the kernel refuses to mount an overlay")?))
+        let lowers: Vec<_> = lowers.iter().map(files::path_of).collect();
+        Ok(Self(short_names::with_list(&lowers, mounted).context("the kernel refuses to mount an overlay")?))
     }
 
     pub fn root(&self) -> PathBuf {
