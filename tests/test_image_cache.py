@@ -18,6 +18,10 @@ def names(agent):
     return [name[-1] for image in agent.images() for name in image["names"]]
 
 
+def mounted_layers(agent):
+    return [line for line in footprint(agent.state_dir)["mounts"] if "/images/" in line.split()[1]]
+
+
 def test_list_remove_and_prune_spare_what_is_in_use(new_agent, tmp_path, busybox_layer):
     agent = new_agent().start()
     a, b, c, d = (sized(tmp_path, busybox_layer, name, 1) for name in "abcd")
@@ -39,13 +43,14 @@ def test_list_remove_and_prune_spare_what_is_in_use(new_agent, tmp_path, busybox
         and "1 running" in agent.cli("images").stdout
     )
 
+    mounted = mounted_layers(agent)
     done = agent.cli("images", "rm", a, b, "absent", "", listed[1]["id"][:8])
     assert done.returncode == 1 and done.stdout.startswith(f"removed {listed[1]['id'][:12]}")
     assert all(
         words in done.stderr
         for words in (f"{sandbox} runs on it", f"{environment} holds it", 'no image "absent"')
     )
-    assert not [file for file in footprint(agent.state_dir)["mounts"] if listed[1]["id"] in file]
+    assert len(mounted_layers(agent)) == len(mounted) - 1
     assert agent.cli("images", "prune").returncode == 0 and names(agent) == ["b", "a"]
     assert agent.cli("images", "rm", "--force", a, b).returncode == 1 and names(agent) == ["a"]
     assert agent.output(c, "wc -c </c") == f"{1 << 20}\n"
@@ -85,7 +90,7 @@ def test_idle_images_go_when_something_else_fills_the_disk(new_agent, small_disk
     for name in "abc":
         agent.output(sized(tmp_path, busybox_layer, name, 20), "true", "--read-only")
     for hours, image in enumerate(agent.images()):
-        os.utime(agent.state_dir / "images" / f"{image['id']}.erofs", (time.time() - 3600 * hours,) * 2)
+        os.utime(agent.state_dir / "images" / f"{image['id']}.erofs-stack", (time.time() - 3600 * hours,) * 2)
     time.sleep(6)
     assert names(agent) == ["c", "b", "a"]
     with (small_disk / "theirs").open("wb") as theirs:

@@ -34,7 +34,7 @@ def registry(tmp_path):
 
 def assert_refused(agent, image, *words):
     def cache():
-        return sorted(path.name for path in (agent.state_dir / "images").iterdir())
+        return sorted(path.name for path in (agent.state_dir / "images").iterdir() if path.suffix != ".mnt")
 
     before, sandboxes = cache(), agent.ps("--all")
     done = agent.cli("run", image, "--", "true")

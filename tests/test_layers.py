@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from support import images, sandboxed
-from support.images import Layer, digest, directory, entry, hardlink, layer, oci_image, symlink
+from support.images import Layer, apart, digest, directory, entry, hardlink, layer, oci_image, symlink
 from support.system import sh
 
 # cap_dac_override and cap_fowner: the bits make a newline.
@@ -37,7 +37,8 @@ def describe(root, top):
             else {}
         )
         if not stat.S_ISDIR(about.st_mode):
-            facts |= {"time": about.st_mtime_ns, "same as": first_names.setdefault(about.st_ino, name)}
+            facts |= {"time": about.st_mtime_ns, "names": about.st_nlink}
+            facts["same as"] = first_names.setdefault((about.st_dev, about.st_ino), name)
         if stat.S_ISLNK(about.st_mode):
             facts["target"] = ascii(os.readlink(path))
         if stat.S_ISREG(about.st_mode):
@@ -53,17 +54,23 @@ def by_umoci(image, tmp_path):
     return str(tmp_path / "umoci")
 
 
-def by_holdfast(agent, image):
-    """Its mount on the host. Whether the command starts does not matter."""
-    assert agent.cli("images", "pull", image).stderr == ""
-    agent.cli("run", "--deny-all", image, "--", "true")
-    [cached] = [one for one in agent.images() if image in one["names"]]
-    return str(agent.state_dir / "images" / f"{cached['id']}.mnt")
+@pytest.fixture
+def by_holdfast(agent, busybox):
+    """Gives an image's mount on the host, which a sandbox keeps there until the test ends."""
+    sandboxes = []
+
+    def mounted(image):
+        assert agent.cli("images", "pull", image).stderr == ""
+        sandboxes.append(agent.detach(busybox, "sleep 600", "--deny-all", "--mount", f"/m={image}"))
+        return str(agent.state_dir / "sandboxes" / sandboxes[-1] / "mount0")
+
+    yield mounted
+    agent.cli("rm", "-f", *sandboxes)
 
 
-def assert_as_umoci(agent, tmp_path, layers):
+def assert_as_umoci(by_holdfast, tmp_path, layers):
     image = oci_image(tmp_path / "layout", layers)
-    ours, theirs = by_holdfast(agent, image), by_umoci(image, tmp_path)
+    ours, theirs = by_holdfast(image), by_umoci(image, tmp_path)
     found = describe(ours, "")
     assert found and found == describe(theirs, "")
     return ours, theirs
@@ -134,19 +141,57 @@ SEMANTICS = [
 ]
 
 
-def test_every_semantic_of_a_layer(agent, tmp_path):
-    layers = [layer(*entries, compression="gzip" if n % 2 else None) for n, entries in enumerate(SEMANTICS)]
-    ours, _ = assert_as_umoci(agent, tmp_path, layers)
+@pytest.mark.parametrize("make", [layer, apart])
+def test_every_semantic_of_a_layer(by_holdfast, tmp_path, make):
+    layers = [make(*entries) for entries in SEMANTICS]
+    ours, _ = assert_as_umoci(by_holdfast, tmp_path, layers)
     assert os.getxattr(f"{ours}/t/ping", "security.capability") == CAPABILITY.encode()
     assert os.stat(f"{ours}/t/dir").st_mtime == 2000 and not os.path.lexists(f"{ours}/t/device-2")
 
 
-def test_a_sandbox_sees_the_same_and_so_it_does_of_debian(agent, tmp_path):
+def test_a_layer_means_what_those_below_it_make_it_mean(by_holdfast, tmp_path):
+    def linked(first, *further, **about):
+        return [entry(first, first.encode(), mtime=77, **about), *(hardlink(name, first) for name in further)]
+
+    base = apart(
+        directory(".", mode=0o750, uid=3),
+        directory("usr/lib", mode=0o2711, uid=5, gid=6, mtime=1000, **attributes(user_kept="1")),
+        *(entry(f"usr/lib/{name}", b"old") for name in ["gone", "replaced"]),
+        symlink("lib", "usr/lib"),
+        *linked("gains/a", "far/b", mode=0o4755, uid=1, **attributes(security_capability=CAPABILITY)),
+        *linked("loses/a", "loses/b", "far/c"),
+        *linked("tree/a", "far/d", "far/e"),
+        *linked("all/a", "all/b"),
+        *linked("moves/a", "far/f"),
+        entry("device", type=tarfile.CHRTYPE, devmajor=1, devminor=3),
+    )
+    middle = apart(
+        entry("lib/replaced", b"new"),
+        entry("lib/.wh.gone"),
+        hardlink("gains/c", "gains/a"),
+        entry("loses/.wh.a"),
+        entry("tree", b"a file"),
+        entry(".wh.all"),
+        hardlink("moves/b", "moves/a"),
+        entry("moves/.wh.a"),
+    )
+    top = apart(hardlink("lib/again", "far/b"), entry("all/new"), directory("tree"), entry("far/c", b"own"))
+    ours, _ = assert_as_umoci(by_holdfast, tmp_path, [base, middle, top])
+    assert [os.stat(f"{ours}/{name}").st_nlink for name in ("gains/a", "loses/b", "far/d")] == [4, 1, 2]
+    found = os.stat(ours)
+    assert (found.st_mode & 0o777, found.st_uid) == (0o750, 3)
+    assert os.stat(f"{ours}/usr/lib").st_mtime == 1000
+
+    emptied = apart(entry("new"), hardlink("device-2", "device"), entry(".wh..wh..opq"))
+    assert os.listdir(by_holdfast(oci_image(tmp_path / "emptied", [base, emptied]))) == ["new"]
+
+
+def test_a_sandbox_sees_the_same_and_so_it_does_of_debian(agent, by_holdfast, tmp_path):
     image = oci_image(
-        tmp_path / "layout", [images.debian_layer(), *(layer(*entries) for entries in SEMANTICS)]
+        tmp_path / "layout", [images.debian_layer(), *(apart(*entries) for entries in SEMANTICS)]
     )
     theirs = by_umoci(image, tmp_path)
-    assert describe(by_holdfast(agent, image), "") == describe(theirs, "")
+    assert describe(by_holdfast(image), "") == describe(theirs, "")
     for top in ("t", "usr/bin"):
         expected = {name: facts | {"xattrs": {}} for name, facts in describe(theirs, top).items()}
         assert sandboxed.call(agent, image, [], describe, "/", top) == expected
@@ -156,7 +201,7 @@ def test_a_sandbox_sees_the_same_and_so_it_does_of_debian(agent, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ["HOLDFAST_SEEDS"]) // 4))
-def test_seeded_stacks_of_layers(agent, tmp_path, seed):
+def test_seeded_stacks_of_layers(by_holdfast, tmp_path, seed):
     """Each layer lists an entry's parents before it, as builders do."""
     chance, layers = random.Random(seed), []
     for _ in range(12):
@@ -175,14 +220,33 @@ def test_seeded_stacks_of_layers(agent, tmp_path, seed):
             whiteout = entry("/".join([*parents, f".wh.{name}"]))
             file = entry(path, chance.randbytes(9), uid=chance.randrange(3), mtime=chance.randrange(2**31))
             entries.append(chance.choice([file, file, whiteout, symlink(path, "/nowhere"), directory(path)]))
-        layers.append(layer(*entries))
-    assert_as_umoci(agent, tmp_path, [*layers, layer(entry("last"))])
+        layers.append(chance.choice([layer, apart, apart])(*entries))
+    assert_as_umoci(by_holdfast, tmp_path, [*layers, layer(entry("last"))])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ["HOLDFAST_SEEDS"]) // 4))
+def test_seeded_hard_links_across_layers(by_holdfast, tmp_path, seed):
+    chance, layers, files = random.Random(seed), [], set()
+    for _ in range(10):
+        entries = []
+        for path in chance.sample([f"{top}/{name}" for top in "abc" for name in "xyz"], 4):
+            others, kind = sorted(files - {path}), chance.choice(["file", "link", "link", "whiteout"])
+            files.add(path)
+            if kind == "whiteout":
+                entries.append(entry(path.replace("/", "/.wh.")))
+                files.remove(path)
+            elif kind == "link" and others:
+                entries.append(hardlink(path, chance.choice(others)))
+            else:
+                entries.append(entry(path, chance.randbytes(9), mtime=chance.randrange(2**31)))
+        layers.append(apart(*map(directory, "abc"), *entries))
+    assert_as_umoci(by_holdfast, tmp_path, layers)
 
 
 @pytest.mark.parametrize(
     "options", ["-H gnu", *(f"-H posix --sparse-version={v}" for v in ("0.0", "0.1", "1.0"))]
 )
-def test_what_gnu_tar_writes_sparse_files_included(agent, tmp_path, options):
+def test_what_gnu_tar_writes_sparse_files_included(by_holdfast, tmp_path, options):
     (tmp_path / "tree").mkdir()
     with (tmp_path / "tree" / ("holes" * 30)).open("wb") as file:
         for n in range(60):
@@ -192,7 +256,7 @@ def test_what_gnu_tar_writes_sparse_files_included(agent, tmp_path, options):
     sh(f"cd {tmp_path}/tree; echo x >plain; tar -c --sparse {options} -f ../layer.tar holes* plain plain")
     data = (tmp_path / "layer.tar").read_bytes()
     assert len(data) < 1 << 20
-    ours = by_holdfast(agent, oci_image(tmp_path / "layout", [Layer(data, digest(data))]))
+    ours = by_holdfast(oci_image(tmp_path / "layout", [Layer(data, digest(data))]))
     assert sh(f"cd {ours}; sha256sum *") == sh(f"cd {tmp_path}/tree; sha256sum *")
 
 
@@ -281,10 +345,14 @@ def test_stop_sends_the_images_own_signal(agent, tmp_path, busybox_layer):
     assert agent.sandbox(sandbox)["exitCode"] == 7
 
 
-def test_no_attribute_gives_orders_to_the_hosts_overlay(agent, tmp_path, busybox_layer):
-    orders = {"SCHILY.xattr.trusted.overlay.redirect": "/bin", "SCHILY.xattr.security.selinux": "x"}
-    image = oci_image(
-        tmp_path,
-        [busybox_layer, layer(directory("d", pax_headers=orders | attributes(user_a="1")["pax_headers"]))],
-    )
-    assert os.listxattr(f"{by_holdfast(agent, image)}/d") == ["user.a"]
+def test_no_attribute_or_device_gives_orders_to_the_hosts_overlay(by_holdfast, tmp_path):
+    orders = attributes(user_a="1", security_selinux="x")
+    orders["pax_headers"] |= {"SCHILY.xattr.trusted.overlay.redirect": "/other"}
+    hiding = {"pax_headers": {"SCHILY.xattr.trusted.overlay.opaque": "y"}}
+    layers = [
+        apart(entry("d/kept"), entry("e/kept"), entry("other/file")),
+        apart(directory("d", **orders), directory("e", **hiding), entry("f/zero", type=tarfile.CHRTYPE)),
+    ]
+    ours = by_holdfast(oci_image(tmp_path, layers))
+    assert os.listxattr(f"{ours}/d") == ["user.a"]
+    assert [os.listdir(f"{ours}/{name}") for name in "def"] == [["kept"], ["kept"], []]

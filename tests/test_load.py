@@ -315,7 +315,7 @@ def test_an_image_of_very_many_files_is_imported_in_bounded_memory(node, tmp_pat
         pulled = node.cli("images", "pull", image, timeout=600)
     print(f"{count} files took {time.monotonic() - began:.1f} s and {max(resident) >> 20} MiB")
     assert pulled.returncode == 0, pulled.stderr
-    assert max(resident) < 400 << 20
+    assert max(resident) < 256 << 20
 
     # With its layer gone, only the cache has the files.
     blob_path(tmp_path, digest(many.blob)).unlink()

@@ -15,7 +15,7 @@ import grpc
 import pytest
 from axern_sdk import AxernClient, Sandbox
 
-from support import every_call, registries, snapshots
+from support import every_call, images, registries, snapshots
 from support.agent import holdfast
 from support.every_call import LISTS, NEUTRAL, NODE_WIDE, Objects
 from support.outside import WEB
@@ -341,6 +341,49 @@ def test_the_cache_gives_nobody_an_image_that_anothers_login_fetched(node, busyb
         assert bobs_attempts() == {"FAILED_PRECONDITION"}
     assert bobs_attempts() == {"FAILED_PRECONDITION"}
     assert all(node.ok("pull", name) for name in names)
+
+
+def test_naming_a_private_layer_gives_nobody_its_content(node, busybox_layer, tmp_path):
+    """Bob's registry says that it has every blob, and Alice's serves his manifests as they are."""
+    alice, bob, shared, bobs = confined(node), confined(node), "127.0.0.1:5079", "127.0.0.1:5080"
+    secret_word, layout = secrets.token_hex().encode(), tmp_path
+    private = images.apart(images.entry("secret", secret_word))
+    manifests = {
+        "copy": images.add_manifest(layout, [busybox_layer, private]),
+        "on-top": images.add_manifest(layout, [busybox_layer, private, images.layer(images.entry("own"))]),
+    }
+    may_read, downloads = {"alice"}, []
+
+    def serve(request):
+        _, _, repository, kind, name = request.path.split("/")
+        if repository == "alice" and not request.headers["Authorization"]:
+            return registries.reply(request, 401, WWW_Authenticate='Basic realm="r"')
+        data = images.blob_path(
+            layout, manifests[name]["digest"] if kind == "manifests" else name
+        ).read_bytes()
+        if data == private.blob and repository not in may_read:
+            is_bobs = request.headers["Host"] == bobs
+            return registries.reply(request, 200 if is_bobs else 404, bytes(len(data)) if is_bobs else b"")
+        downloads.extend([repository] * (data == private.blob and request.command == "GET"))
+        return registries.reply(request, 200, data)
+
+    names = [f"{host}/bob:{tag}" for host in (shared, bobs) for tag in manifests]
+    with registries.web_server(shared, serve), registries.web_server(bobs, serve):
+        hers = login(alice, json.dumps({"auths": {shared: {"username": "user", "password": "word"}}}))
+        environment(alice, f"{shared}/alice:copy", registry_credential_id=hers)
+        for name in names:
+            code, said = bob.outcome(
+                "EnvironmentControl/CreateEnvironment", {"spec": {"image": {"ref": name}}}
+            )
+            assert code == "FAILED_PRECONDITION" and "layer 2 of" in said, name
+        assert downloads == ["alice"]
+
+        may_read.add("bob")
+        for name in names:
+            assert shell(bob, sandbox := start(bob, image=name), "cat /secret").stdout == secret_word
+            node.ok("rm", "-f", sandbox)
+        # Only the registry that had never given it had to do so, and once.
+        assert downloads == ["alice", "bob"]
 
 
 @pytest.mark.parametrize("by", ["owner", "id", "directory, of a certificate with no record"])

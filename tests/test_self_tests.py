@@ -139,7 +139,7 @@ def test_without_erofs_images_are_plain_directories(new_agent, tmp_path, busybox
     agent = new_agent(PATH=f"{tmp_path}:{os.environ['PATH']}").start()
     assert_withheld(capabilities(agent.status()), "ROOTFS_LOWER_EROFS", "mkfs.erofs failed")
     assert agent.output(busybox, "rm /bin/ls; echo ran") == "ran\n"
-    [tree] = (agent.state_dir / "images").glob("*.tree")
+    [tree] = (agent.state_dir / "images").glob("*.layer/tree")
     assert agent.output(f"rootfs:{tree}", "ls /bin/ls") == "/bin/ls\n"
 
 

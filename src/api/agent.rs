@@ -161,8 +161,8 @@ impl Agent for Api {
         self.for_the_operator()?;
         self.node.sandboxes.catch_up().await;
         let cache = self.node.images.clone();
-        let images =
-            IMAGE_CALLS.run(move || Ok(cache.cached_images()?.into_iter().rev().map(cached_image).collect()));
+        let images = IMAGE_CALLS
+            .run(move || Ok(cache.measured_images()?.into_iter().rev().map(cached_image).collect()));
         let imports = self.node.machine.images.under_way().into_iter();
         let imports = imports.map(|(reference, step)| (reference, import_progress(step))).collect();
         Ok(Response::new(pb::ListImagesResponse { images: images.await.map_err(internal)?, imports }))
@@ -204,11 +204,13 @@ fn import_progress(
     pb::GetImportProgressResponse { step: name, done_bytes, total_bytes }
 }
 
-fn cached_image(Cached { entry, names, sandboxes, environments, snapshots }: Cached) -> pb::CachedImage {
+fn cached_image((image, usage): (Cached, image::Usage)) -> pb::CachedImage {
+    let Cached { entry, names, sandboxes, environments, snapshots } = image;
     let last_used = entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     pb::CachedImage {
-        size_bytes: entry.size(),
-        format: <&str>::from(entry.format).into(),
+        size_bytes: usage.bytes,
+        shared_bytes: usage.shared_bytes,
+        format: <&str>::from(usage.format).into(),
         last_used_unix_seconds: last_used.try_into().unwrap_or(u32::MAX),
         id: entry.id,
         names,

@@ -67,6 +67,7 @@ pub struct Row {
     names: Vec<String>,
     format: String,
     size_bytes: u64,
+    shared_bytes: u64,
     last_used_at: String,
     sandboxes: Vec<String>,
     environments: Vec<String>,
@@ -81,6 +82,7 @@ fn rows(images: Vec<CachedImage>) -> Vec<Row> {
                    names,
                    format,
                    size_bytes,
+                   shared_bytes,
                    last_used_unix_seconds,
                    sandboxes,
                    environments,
@@ -89,7 +91,18 @@ fn rows(images: Vec<CachedImage>) -> Vec<Row> {
         let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
         let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
         let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
-        Row { id, names, format, size_bytes, last_used_at, sandboxes, environments, snapshots, idle_seconds }
+        Row {
+            id,
+            names,
+            format,
+            size_bytes,
+            shared_bytes,
+            last_used_at,
+            sandboxes,
+            environments,
+            snapshots,
+            idle_seconds,
+        }
     };
     images.into_iter().map(row).collect()
 }
@@ -156,7 +169,7 @@ fn announce(removed: &[RemovedImage]) -> Result<()> {
 }
 
 fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> String {
-    let heading = ["ID", "SIZE", "LAST USED", "NAME"].map(String::from);
+    let heading = ["ID", "SIZE", "SHARED", "LAST USED", "NAME"].map(String::from);
     let lines = rows.iter().flat_map(|row| {
         let used = match (row.sandboxes.len(), row.environments.len() + row.snapshots.len()) {
             (0, 0) => format!("{} ago", terminal::age(row.idle_seconds)),
@@ -168,6 +181,7 @@ fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> 
             [
                 format!("{:.12}", row.id),
                 format_bytes(row.size_bytes),
+                format_bytes(row.shared_bytes),
                 used.clone(),
                 clip(&printable(&name), 200),
             ]
@@ -177,6 +191,7 @@ fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> 
         imports.into_iter().map(|(image, GetImportProgressResponse { step, done_bytes, total_bytes })| {
             let import = Import { image, step, done_bytes, total_bytes };
             [
+                "-".into(),
                 "-".into(),
                 "-".into(),
                 format!("importing: {}", import.progress()),

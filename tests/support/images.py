@@ -63,6 +63,12 @@ def layer(*entries, compression=None):
     return Layer(plain, digest(plain))
 
 
+def apart(*entries):
+    """A layer with so much padding that the agent stores it apart from the next."""
+    plain = layer(*entries).blob + bytes(1 << 20)
+    return Layer(plain, digest(plain))
+
+
 def busybox_layer():
     applets = subprocess.run([BUSYBOX, "--list"], capture_output=True, text=True, check=True).stdout.split()
     links = [symlink(f"bin/{applet}", "busybox") for applet in applets if applet != "busybox"]
@@ -127,7 +133,11 @@ class Shared(str):
         return image
 
     def share_with(self, state_dir):
+        """Its one stored layer is the whole image, so the others get that as a flat entry."""
         cached = state_dir / "images" / self.packed.name
-        for source, link in [(self.packed, cached), (cached, self.packed)]:
-            with contextlib.suppress(OSError):
-                os.link(source, link)
+        with contextlib.suppress(OSError):
+            if (stack := cached.with_suffix(".erofs-stack")).exists():
+                [key] = json.loads(stack.read_text())
+                os.link(cached.with_name(f"{key}.layer") / "erofs", self.packed)
+            else:
+                os.link(self.packed, cached)

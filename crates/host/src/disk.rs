@@ -10,9 +10,9 @@ use crate::{sys, tool};
 /// Enough for the largest image allowed on a slow disk.
 const EROFS_TIME: Duration = Duration::from_secs(30 * 60);
 /// mkfs.erofs holds the whole tree in memory, at about 4.6 KiB for each entry.
-pub const MAX_EROFS_ENTRIES: u64 = 40_000;
-/// What a program that packs an image may allocate. It is nearly twice what the largest tree takes.
-const PACKING_BYTES: u64 = 320 << 20;
+pub const MAX_EROFS_ENTRIES: u64 = 25_000;
+/// What a program that packs an image may allocate. The largest tree takes two thirds of it, and the agent beside it stays within 256 MiB.
+const PACKING_BYTES: u64 = 176 << 20;
 /// What the smallest file with any content takes, so that blocks and inodes run out together. Their tables take 6% of the disk.
 pub const BYTES_PER_INODE: u64 = 4096;
 

@@ -59,6 +59,15 @@ impl Archive {
         let members = index(&file).context("it is not a readable tar archive")?;
         Ok(Self { file, members })
     }
+
+    /// A member's offset and its size.
+    pub fn find(&self, path: &str) -> Option<(u64, u64)> {
+        let linked = |member: &&Member| {
+            if let Member::Link(target) = member { self.members.get(target) } else { None }
+        };
+        let found = std::iter::successors(self.members.get(&confine(path.as_ref())), linked).take(8).last();
+        if let Member::Data { offset, size } = found? { Some((*offset, *size)) } else { None }
+    }
 }
 
 fn index(file: &File) -> Result<HashMap<PathBuf, Member>> {
@@ -88,14 +97,9 @@ fn index(file: &File) -> Result<HashMap<PathBuf, Member>> {
 impl Source for Archive {
     /// All members share the file's position, so each is to be read before the next is opened.
     fn file(&self, path: &str) -> Result<Stream<'_>> {
-        let linked = |member: &&Member| {
-            if let Member::Link(target) = member { self.members.get(target) } else { None }
-        };
-        let found = std::iter::successors(self.members.get(&confine(path.as_ref())), linked).take(8).last();
-        let Some(Member::Data { offset, size }) = found else {
-            anyhow::bail!("the archive has no {}", quoted(path))
-        };
-        (&self.file).seek(SeekFrom::Start(*offset))?;
-        Ok(Box::new((&self.file).take(*size)))
+        let (offset, size) =
+            self.find(path).with_context(|| format!("the archive has no {}", quoted(path)))?;
+        (&self.file).seek(SeekFrom::Start(offset))?;
+        Ok(Box::new((&self.file).take(size)))
     }
 }

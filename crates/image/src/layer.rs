@@ -8,7 +8,7 @@ use model::image::digest::Checked;
 use crate::{
     Progress,
     manifest::{Layer, Location},
-    read_ahead::convey,
+    read_ahead::{Conveyed, convey},
     source::{Source, Stream},
     unpack::Unpacker,
 };
@@ -25,6 +25,30 @@ pub fn apply(
     unpacker: &mut Unpacker<'_>,
     progress: &Progress,
 ) -> Result<()> {
+    read(source, layer, progress, |stored| unpack(stored, layer, |tar| unpacker.apply(tar)))
+}
+
+/// Makes the same checks of the digests, and unpacks nothing. What is longer than `max_bytes` fails them.
+pub fn check(source: &dyn Source, layer: &Layer, progress: &Progress, max_bytes: u64) -> Result<()> {
+    read(source, layer, progress, |stored| unpack(stored, layer, |tar| skip(tar, max_bytes)))
+}
+
+/// For a blob whose content is known.
+pub fn check_blob(source: &dyn Source, layer: &Layer, progress: &Progress) -> Result<()> {
+    read(source, layer, progress, |_| Ok(()))
+}
+
+fn skip(reader: impl Read, max_bytes: u64) -> Result<()> {
+    Ok(io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, reader.take(max_bytes)), &mut io::sink())
+        .map(drop)?)
+}
+
+fn read(
+    source: &dyn Source,
+    layer: &Layer,
+    progress: &Progress,
+    work: impl FnOnce(&mut dyn Read) -> Result<()>,
+) -> Result<()> {
     let (stream, digest) = match &layer.location {
         Location::Blob(digest) => (source.blob(digest)?, Some(digest)),
         Location::File(path) => (source.file(path)?, None),
@@ -32,22 +56,23 @@ pub fn apply(
     // One byte more than promised is enough to spoil the digest of a blob that is too long.
     let mut stored =
         Checked::new(progress.track(stream).take(layer.size.unwrap_or(u64::MAX).saturating_add(1)), digest);
-    let unpacked = unpack(&mut stored, layer, unpacker);
+    let unpacked = work(&mut stored);
     if unpacked.as_ref().is_err_and(|error| error.is::<crate::allowance::OverLimit>()) {
         return unpacked;
     }
     // Damage usually upsets the decompressor first, but the digest is the better explanation.
-    io::copy(&mut stored, &mut io::sink())?;
+    skip(&mut stored, u64::MAX)?;
     stored.compare().and(unpacked)
 }
 
-fn unpack(stored: impl Read, layer: &Layer, unpacker: &mut Unpacker<'_>) -> Result<()> {
+fn unpack(
+    stored: impl Read,
+    layer: &Layer,
+    work: impl FnOnce(&mut Conveyed) -> Result<()> + Send,
+) -> Result<()> {
     let tar = decompress(BufReader::with_capacity(BUFFER_BYTES, stored))?;
     let mut content = Checked::new(tar, Some(&layer.content));
-    convey(&mut content, |mut tar| {
-        unpacker.apply(&mut tar)?;
-        Ok(io::copy(&mut tar.take(MAX_PADDING_BYTES), &mut io::sink()).map(drop)?)
-    })?;
+    convey(&mut content, |mut tar| work(&mut tar).and_then(|()| skip(tar, MAX_PADDING_BYTES)))?;
     content.compare().context("after decompression")
 }
 

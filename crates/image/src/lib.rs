@@ -1,16 +1,20 @@
-//! Images: fetched as streams, verified, flattened into one read-only tree, and cached.
+//! Images: fetched as streams, verified, unpacked into read-only layers that they share, and cached.
 //!
 //! The cache is keyed by the digest of the image's configuration, which lists the digest of every
-//! layer's content. An entry is built aside and renamed into place, so it is whole or absent.
+//! layer's content. All that is in it is built aside and renamed into place, so it is whole or absent.
 
 mod allowance;
 mod archive;
+mod assemble;
 mod attributes;
 mod cache;
 mod configuration;
 pub mod digesting;
+mod directory;
 pub mod headers;
+mod holds;
 mod layer;
+mod layers;
 mod manifest;
 pub mod names;
 mod progress;
@@ -36,10 +40,9 @@ use allowance::Allowance;
 pub use allowance::HasRoom;
 use anyhow::{Context, Result};
 use base::{files, lock};
-use cache::Cache;
-pub use cache::{Entry, Hold};
-use host::{disk, jail::Jail, layout::Layout};
-use manifest::Plan;
+use cache::{Built, Cache};
+pub use cache::{Entry, Hold, Usage};
+use host::{disk, layout::Layout};
 use model::{
     config::Config,
     image::{Defaults, Format, Image, Reference},
@@ -50,7 +53,6 @@ pub use registry::DockerConfig;
 use snapshots::{Export, Snapshots};
 use source::Source;
 use tokio_util::sync::CancellationToken;
-use unpack::Unpacker;
 
 /// One request for an image.
 #[derive(Clone, Copy)]
@@ -100,13 +102,13 @@ impl Images {
             ),
             None => "its image is no longer cached; create the environment again".into(),
         })?;
-        hold.1 = layers;
+        hold.snapshots = layers;
         Ok(hold)
     }
 
     /// The directories that hold its files, from the top down.
     pub fn mount(&self, image: &Image) -> Result<Vec<PathBuf>> {
-        Ok([self.snapshots.mount(&image.layers)?, vec![self.cache.mount(image)?]].concat())
+        Ok([self.snapshots.mount(&image.layers)?, self.cache.mount(image)?].concat())
     }
 
     /// By its name or its id.
@@ -177,7 +179,12 @@ impl Images {
             Reference::OciArchive(file, tag) => from_layout(&open(file)?, tag.as_deref()),
             Reference::DockerArchive(file, tag) => {
                 let archive = open(file)?;
-                self.assemble(&archive, &manifest::from_docker_archive(&archive, tag.as_deref())?, import)
+                let size_of = |path: &str| archive.find(path).map(|(_, size)| size);
+                self.assemble(
+                    &archive,
+                    &manifest::from_docker_archive(&archive, size_of, tag.as_deref())?,
+                    import,
+                )
             }
             Reference::Rootfs(dir) => self.pack(dir, import),
         }?;
@@ -198,43 +205,17 @@ impl Images {
             defaults: Defaults::default(),
             layers: Vec::new(),
         };
-        let hold = self.cache.build(&mut image, |_, built, wanted| {
+        let hold = self.cache.build(&mut image, |built, wanted| {
             anyhow::ensure!(
-                (import.has_room)(size.bytes),
+                (import.has_room)(size.total().bytes),
                 "the disk of state_dir has no room for a copy of it"
             );
             import.progress.step("packing", 0);
-            if self.packs_as_erofs(&dir, built, wanted, size.entries)? {
-                return Ok(Format::Erofs);
+            if self.packs_as_erofs(&dir, built, wanted, size.total().entries)? {
+                return Ok(Built::Flat(Format::Erofs));
             }
             let _turn = lock(&self.packing);
-            disk::copy_tree(&dir, built).map(|()| Format::Directory)
-        })?;
-        Ok((image, hold))
-    }
-
-    fn assemble(&self, source: &dyn Source, plan: &Plan, import: Import<'_>) -> Result<(Image, Hold)> {
-        let Import { format, progress, has_room, .. } = import;
-        let mut image = Image {
-            id: plan.id.clone(),
-            format,
-            digest: plan.digest.clone(),
-            defaults: plan.defaults.clone(),
-            layers: Vec::new(),
-        };
-        let hold = self.cache.build(&mut image, |work, built, wanted| {
-            let tree = &work.join("tree");
-            let mut unpacker = Unpacker::new(tree, Allowance::new(&self.config.images, has_room))?;
-            for (number, layer) in (1..).zip(&plan.layers) {
-                let name = format!("layer {number} of {}", plan.layers.len());
-                progress.step(&name, layer.size.unwrap_or(0));
-                layer::apply(source, layer, &mut unpacker, progress).context(name)?;
-            }
-            progress.step("packing", 0);
-            if self.packs_as_erofs(tree, built, wanted, unpacker.allowance.entries)? {
-                return Ok(Format::Erofs);
-            }
-            Ok(std::fs::rename(tree, built).map(|()| Format::Directory)?)
+            disk::copy_tree(&dir, built).map(|()| Built::Flat(Format::Directory))
         })?;
         Ok((image, hold))
     }
@@ -245,20 +226,9 @@ impl Images {
             return Ok(false);
         }
         let _turn = lock(&self.packing);
-        match disk::make_erofs(tree, built) {
-            // Older releases of mkfs.erofs cut such a name short, and then cannot find the file.
-            Err(_) if has_a_longest_name(tree) => files::remove(built).map(|()| false),
-            packed => packed.map(|()| true),
-        }
+        let Err(error) = disk::make_erofs(tree, built) else { return Ok(true) };
+        // It may have met its limit on memory, and older releases fail on a name of 255 bytes.
+        tracing::warn!("keeping files of an image as a directory: {error:#}");
+        files::remove(built).map(|()| false)
     }
-}
-
-fn has_a_longest_name(top: &Path) -> bool {
-    const NAME_MAX: usize = 255;
-    let mut is_found = false;
-    let mut look = |entry: &tree::Entry<'_>| {
-        is_found |= entry.name.len() == NAME_MAX;
-        Ok(!is_found)
-    };
-    Jail::open(top).and_then(|jail| tree::walk(&jail.top()?, "".as_ref(), &mut look)).is_ok() && is_found
 }

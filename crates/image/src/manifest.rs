@@ -160,7 +160,12 @@ pub fn from_manifest(source: &dyn Source, mut bytes: Vec<u8>) -> Result<Plan> {
     plan(&config, Digest::of(&bytes), layers)
 }
 
-pub fn from_docker_archive(source: &dyn Source, tag: Option<&str>) -> Result<Plan> {
+/// `size_of` tells the size of one of its files.
+pub fn from_docker_archive(
+    source: &dyn Source,
+    size_of: impl Fn(&str) -> Option<u64>,
+    tag: Option<&str>,
+) -> Result<Plan> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Saved {
@@ -180,7 +185,11 @@ pub fn from_docker_archive(source: &dyn Source, tag: Option<&str>) -> Result<Pla
         .file(&saved.config)
         .and_then(|stream| read_document(stream, Some(&digest)))
         .context("the configuration")?;
-    plan(&config, digest, saved.layers.iter().map(|path| (Location::File(path.clone()), None)).collect())
+    plan(
+        &config,
+        digest,
+        saved.layers.iter().map(|path| (Location::File(path.clone()), size_of(path))).collect(),
+    )
 }
 
 fn plan(config_bytes: &[u8], digest: Digest, layers: Vec<(Location, Option<u64>)>) -> Result<Plan> {

@@ -105,6 +105,9 @@ impl Images {
         }
         let top = registry.top(name)?;
         let top_digest = Digest::of(&top).to_string();
+        if known == Some(&top_digest) {
+            return Ok(None);
+        }
         let (image, hold) = self.assemble(registry, &manifest::from_manifest(registry, top)?, import)?;
         let (top_digest, is_private) = (Some(top_digest), import.requester.credentials.is_some());
         let name = names::Resolved { reference: name.whole(), image: image.clone(), top_digest, is_private };

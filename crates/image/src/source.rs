@@ -19,6 +19,16 @@ pub trait Source {
     fn manifest(&self, digest: &Digest) -> Result<Stream<'_>> {
         self.blob(digest)
     }
+
+    /// Its host, if it is one.
+    fn registry(&self) -> Option<&str> {
+        None
+    }
+
+    /// Whether it says, without giving it, that this client may read a blob of this size.
+    fn offers(&self, _: &Digest, _size: u64) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 pub struct Directory(pub PathBuf);

@@ -4,15 +4,12 @@
 //! followed, so no name, link or whiteout can reach outside.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     ffi::OsStr,
     fs::{self, File},
     hash::{BuildHasher, RandomState},
     io::{self, BufWriter, Read, Write},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{PermissionsExt, symlink},
-    },
+    os::unix::{ffi::OsStrExt, fs::symlink},
     path::{Component, Path, PathBuf},
 };
 
@@ -50,13 +47,18 @@ pub fn confine(path: &Path) -> PathBuf {
 
 pub struct Unpacker<'a> {
     tree: Jail,
-    pub allowance: Allowance<'a>,
+    allowance: Allowance<'a>,
     /// Hashes of the paths that the current layer has written to or below. Its whiteouts hide
     /// only what lower layers put there, in whatever order the entries come.
     written: HashSet<u64>,
-    /// Hashes of the devices that were left out, whose hard links are left out with them.
-    devices: HashSet<u64>,
+    /// Checksums of the paths of the devices that were left out, whose hard links are left out with them.
+    devices: BTreeSet<u32>,
+    has_linked: bool,
     hasher: RandomState,
+}
+
+fn checksum(path: &Path) -> u32 {
+    crc32fast::hash(path.as_os_str().as_bytes())
 }
 
 fn path_in(pax: &Pax, key: &str) -> Option<PathBuf> {
@@ -72,11 +74,15 @@ fn kind(entry: &Entry<'_, impl Read>) -> EntryType {
 }
 
 impl<'a> Unpacker<'a> {
-    pub fn new(tree: &Path, allowance: Allowance<'a>) -> Result<Self> {
-        files::make_dir(tree)?;
-        fs::set_permissions(tree, PermissionsExt::from_mode(0o755))?;
-        let (written, devices) = Default::default();
-        Ok(Self { tree: Jail::open(tree)?, allowance, written, devices, hasher: RandomState::new() })
+    /// `devices` are those that lower layers have left out of `tree`.
+    pub fn new(tree: &Path, allowance: Allowance<'a>, devices: BTreeSet<u32>) -> Result<Self> {
+        let (written, hasher) = Default::default();
+        Ok(Self { tree: Jail::open(tree)?, allowance, written, devices, has_linked: false, hasher })
+    }
+
+    /// With the devices that have been left out by now, and whether it has met a hard link.
+    pub fn finish(self) -> (Allowance<'a>, BTreeSet<u32>, bool) {
+        (self.allowance, self.devices, self.has_linked)
     }
 
     pub fn apply(&mut self, layer: impl Read) -> Result<()> {
@@ -183,7 +189,7 @@ impl<'a> Unpacker<'a> {
             return Ok(());
         }
         files::remove(at)?;
-        self.devices.remove(&self.hasher.hash_one(path));
+        self.devices.remove(&checksum(path));
         match kind {
             EntryType::Directory => fs::create_dir(at)?,
             EntryType::Symlink => symlink(target?, at)?,
@@ -191,7 +197,7 @@ impl<'a> Unpacker<'a> {
             EntryType::Fifo => rustix::fs::mknodat(CWD, at, FileType::Fifo, Mode::empty(), 0)?,
             // A sandbox must not open the host's devices, and overlayfs would read one as a whiteout.
             EntryType::Char | EntryType::Block => {
-                self.devices.insert(self.hasher.hash_one(path));
+                self.devices.insert(checksum(path));
                 return Ok(());
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => match sparse::size(pax) {
@@ -210,11 +216,12 @@ impl<'a> Unpacker<'a> {
         attributes::set(at, entry.header(), pax)
     }
 
-    fn link(&self, at: &Path, target: &Path) -> Result<()> {
+    fn link(&mut self, at: &Path, target: &Path) -> Result<()> {
+        self.has_linked = true;
         let (parent, name) =
             target.parent().zip(target.file_name()).context("it is a hard link to the root")?;
         match self.tree.dir(parent).and_then(|dir| Ok(fs::hard_link(dir.join(name), at)?)) {
-            Err(_) if self.devices.contains(&self.hasher.hash_one(target)) => Ok(()),
+            Err(_) if self.devices.contains(&checksum(target)) => Ok(()),
             linked => {
                 linked.with_context(|| format!("cannot link it to {}", quoted(&target.to_string_lossy())))
             }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use base::{quantity::format_bytes, text::quoted};
 use host::{clock, disk};
-use image::{Entry, Hold, Import, Progress, Requester, names};
+use image::{Entry, Hold, Import, Progress, Requester, Usage, names};
 use model::{
     image::{Format, Image, Reference},
     sandbox::{Environment, Lifetime, Record},
@@ -113,7 +113,14 @@ impl ImageCache {
                 entry,
             }
         };
-        Ok(self.machine.images.cache.entries().into_iter().map(describe).collect())
+        Ok(self.machine.images.cache.entries()?.into_iter().map(describe).collect())
+    }
+
+    /// The same, with what each takes on the disk.
+    pub fn measured_images(&self) -> Result<Vec<(Cached, Usage)>> {
+        let images = self.cached_images()?;
+        let entries: Vec<Entry> = images.iter().map(|one| one.entry.clone()).collect();
+        Ok(images.into_iter().zip(self.machine.images.cache.usage(&entries)).collect())
     }
 
     /// By a name, or by the start of its id. `force` deletes the environments that hold it.
@@ -149,10 +156,10 @@ impl ImageCache {
         Ok(unused.filter_map(|one| self.remove_entry(&one.entry).ok()).collect())
     }
 
-    /// Returns its id and its size.
+    /// Returns its id, and what the disk gains.
     fn remove_entry(&self, entry: &Entry) -> Result<(String, u64)> {
-        let (cache, bytes) = (&self.machine.images.cache, entry.size());
-        cache.remove(entry, || {
+        let cache = &self.machine.images.cache;
+        let bytes = cache.remove(entry, || {
             let images = self.cached_images()?;
             let Some(now) =
                 images.iter().find(|one| (&one.entry.id, one.entry.format) == (&entry.id, entry.format))
@@ -175,7 +182,7 @@ impl ImageCache {
             }
             Ok(())
         })?;
-        if cache.entries().iter().all(|other| other.id != entry.id) {
+        if cache.entries().is_ok_and(|left| left.iter().all(|other| other.id != entry.id)) {
             names::forget(&*self.store, &entry.id, 0).ok();
         }
         Ok((entry.id.clone(), bytes))
@@ -190,7 +197,7 @@ impl ImageCache {
         let free = || self.machine.budget().map_or(0, |budget| room(budget).free_disk_bytes);
         if free() < bytes {
             let unused = self.unused_images(Duration::ZERO);
-            if free().saturating_add(unused.iter().map(Entry::size).sum()) >= bytes {
+            if free().saturating_add(self.machine.images.cache.freed_by(&unused)) >= bytes {
                 self.collect(&unused, || free() >= bytes);
             }
         }
@@ -199,13 +206,13 @@ impl ImageCache {
 
     /// Keeps `images.keep_free` free, as far as idle images can.
     pub fn relieve_disk(&self) -> Result<()> {
-        let settings = &self.machine.config.images;
+        let (settings, tidied) = (&self.machine.config.images, self.machine.images.cache.tidy());
         let wanted = settings.keep_free(disk::usage(&self.machine.layout.root)?.total_bytes);
         let is_enough = || self.machine.budget().is_ok_and(|budget| budget.free_disk_bytes >= wanted);
         if !is_enough() {
             self.collect(&self.unused_images(LEAST_IDLE_TIME), is_enough);
         }
-        Ok(())
+        tidied
     }
 
     fn unused_images(&self, least_idle_time: Duration) -> Vec<Entry> {

@@ -282,10 +282,10 @@ impl Machine {
         root.build(record, &self.blanks, helper, &self.lowers(record)?, resolv_conf)?;
         for (mount, view) in record.mounts.iter().zip(views) {
             match &mount.source {
-                Source::Image(image) if image.layers.is_empty() => {
-                    mount::bind_read_only(&self.images.cache.mount(image)?, view)
-                }
-                Source::Image(snapshot) => Overlay::new(&self.images.mount(snapshot)?, None)?.attach(view),
+                Source::Image(image) => match &self.images.mount(image)?[..] {
+                    [only] => mount::bind_read_only(only, view),
+                    lowers => Overlay::new(lowers, None)?.attach(view),
+                },
                 Source::Host(dir) => mount::bind_read_only(dir, view),
             }?;
         }

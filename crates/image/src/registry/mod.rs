@@ -20,7 +20,7 @@ pub use login::DockerConfig;
 use model::image::digest::Digest;
 use oci_spec::distribution::Reference;
 pub use place::Place;
-use reqwest::{Method, StatusCode};
+use reqwest::{Method, StatusCode, header};
 use session::Session;
 pub use session::{Access, Puller, Unreachable};
 
@@ -51,16 +51,20 @@ impl<'a> Registry<'a> {
     pub fn look_up(&self, name: &Reference) -> Result<Option<String>> {
         let (session, path) = (&self.0, format!("manifests/{}", tag_or_digest(name)));
         let usual = session.silence.replace(session.silence.get().min(LOOK_UP_TIME));
-        let response = session.request(Method::HEAD, &path, MANIFEST_TYPES, 0);
+        let digest = self.head(&path, MANIFEST_TYPES, "docker-content-digest");
         session.silence.set(usual);
-        let response = response?;
+        digest
+    }
+
+    /// One header of the answer to a HEAD. `None` if the registry does not give that, or refuses.
+    fn head(&self, path: &str, accept: &str, name: &str) -> Result<Option<String>> {
+        let response = self.0.request(Method::HEAD, path, accept, 0)?;
         if response.status() == StatusCode::NOT_IMPLEMENTED {
             return Ok(None);
         }
-        match session.judged(response) {
+        match self.0.judged(response) {
             Ok(response) => {
-                let digest = response.headers().get("docker-content-digest");
-                Ok(digest.and_then(|digest| digest.to_str().ok()).map(String::from))
+                Ok(response.headers().get(name).and_then(|value| value.to_str().ok()).map(String::from))
             }
             Err(error) if error.is::<Unreachable>() => Err(error),
             // The answer to a GET has a body, which says why.
@@ -101,6 +105,16 @@ impl Source for Registry<'_> {
 
     fn manifest(&self, digest: &Digest) -> Result<Stream<'_>> {
         self.fetch_manifest(&digest.to_string())
+    }
+
+    fn registry(&self) -> Option<&str> {
+        Some(&self.0.place.host)
+    }
+
+    /// The size tells the blob from a page that asks for a login.
+    fn offers(&self, digest: &Digest, size: u64) -> Result<bool> {
+        let ask = || self.head(&format!("blobs/{digest}"), "*/*", header::CONTENT_LENGTH.as_str());
+        Ok(self.0.retrying(ask)? == Some(size.to_string()))
     }
 }
 

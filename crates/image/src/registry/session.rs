@@ -83,7 +83,7 @@ pub struct Session<'a> {
     pub(super) puller: Puller<'a>,
     /// Those that this session uses.
     pub(super) grants: Grants,
-    place: Place,
+    pub(super) place: Place,
     authority: String,
     attempts: Cell<u32>,
     /// How long the registry may be silent.

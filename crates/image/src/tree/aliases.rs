@@ -23,7 +23,7 @@ impl Index {
         Self(found.map(|found| (found.ctime(), found.ctime_nsec())).collect())
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 

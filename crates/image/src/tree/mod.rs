@@ -36,7 +36,7 @@ pub struct Entry<'a> {
 
 impl Entry<'_> {
     /// For calls that do not follow the last component.
-    fn at(&self) -> PathBuf {
+    pub(crate) fn at(&self) -> PathBuf {
         self.dir.join(self.name)
     }
 

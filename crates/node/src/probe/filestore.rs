@@ -13,6 +13,7 @@ use host::{
     mount::{self, Overlay},
 };
 use model::capability::{Finding, Platform};
+use rustix::fs::{XattrFlags, setxattr};
 
 use super::provider::{Context, HEALTH_INTERVAL, Provider, finding};
 
@@ -93,6 +94,8 @@ impl Filestore {
                 in_fresh(&dir, || {
                     files::write(&dir.join("file"), &content)?;
                     File::open(dir.join("file"))?.set_modified(UNIX_EPOCH + FILE_TIME)?;
+                    files::make_dir(&dir.join("opaque"))?;
+                    setxattr(dir.join("opaque"), "trusted.overlay.opaque", b"y", XattrFlags::empty())?;
                     disk::make_erofs(&dir, &image)
                 })?;
                 mount::erofs(&image, &mounted)?;
@@ -101,7 +104,13 @@ impl Filestore {
         };
         // Two lowers and no upper, so that this says nothing about the filestore as an upper.
         in_fresh(&dir, || {
-            let overlay = Overlay::new(&[dir.clone(), mounted.clone()], None)?;
+            files::make_dir(&dir.join("opaque/deleted"))?;
+            let overlay = Overlay::new(&[mounted.clone(), dir.clone()], None)?;
+            let unmarked = Fault::new(
+                "a directory that an EROFS layer replaces shows through it",
+                "use a kernel with CONFIG_EROFS_FS_XATTR; until then images are kept as directories",
+            );
+            ensure!(!overlay.root().join("opaque/deleted").exists(), unmarked);
             ensure!(
                 files::read(&overlay.root().join("file"))? == *content,
                 "a file in an EROFS image read back wrong"
