@@ -8,6 +8,7 @@ from pathlib import Path
 
 from footprint import crowd, idle
 from lab import Lab, Row, sh
+from layers import layers
 from network import build_outside, network
 from rollouts import rollouts
 from snapshots import snapshots
@@ -21,6 +22,7 @@ GROUPS: list[Callable[[Lab], Iterator[Row]]] = [
     snapshots,
     network,
     imports,
+    layers,
     files,
     idle,
     crowd,

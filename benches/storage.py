@@ -1,14 +1,17 @@
 """Importing an image, and a sandbox's own files."""
 
+import contextlib
 import os
 import random
 import re
 import shutil
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bare import Runsc
-from lab import Command, Lab, Row, in_turns, milliseconds, run, sh
+from lab import Agent, Command, Lab, Row, in_turns, milliseconds, run, sh
 
 MIB = 1 << 20
 
@@ -24,13 +27,45 @@ def fill(root: Path, sizes: list[int]) -> None:
         file.write_bytes(pool[start : start + size])
 
 
-def imports(lab: Lab) -> Iterator[Row]:
+def large_image(lab: Lab, name: str) -> str:
+    """1 GiB in 4 layers and 17,440 files."""
     layers = [lab.home / f"layer{number}" for number in range(4)]
     for layer in layers:
         fill(layer, [16 * MIB] * 8 + [MIB // 4] * 256 + [MIB // 64] * 4096)
-    image, copy, bundle = lab.pack("large", *layers), lab.home / "copy", lab.home / "bundle"
+    image = lab.pack(name, *layers)
     for layer in layers:
         shutil.rmtree(layer)
+    return image
+
+
+def peaks(pid: int, parents_command: bytes = b"") -> int:
+    """The most KiB that it and each of its living descendants have had resident, added up."""
+    process, total = Path(f"/proc/{pid}"), 0
+    with contextlib.suppress(OSError):
+        # Until its exec, a child shows its parent's memory.
+        if (command := (process / "cmdline").read_bytes()) != parents_command:
+            total = sum(map(int, re.findall(r"VmHWM:\s+(\d+)", (process / "status").read_text())))
+        for children in process.glob("task/*/children"):
+            with contextlib.suppress(OSError):
+                total += sum(peaks(int(child), command) for child in children.read_text().split())
+    return total
+
+
+def memory_of_a_pull(agent: Agent, image: str) -> float:
+    """In MiB, with that of the programs that the agent runs. The image is removed afterwards."""
+    most = 0
+    with ThreadPoolExecutor(1) as pool:
+        pull = pool.submit(agent.cli, "images", "pull", image)
+        while not pull.done():
+            most = max(most, peaks(agent.pid))
+            time.sleep(0.01)
+        pull.result()
+    agent.cli("images", "rm", image)
+    return most / 1024
+
+
+def imports(lab: Lab) -> Iterator[Row]:
+    image, copy, bundle = large_image(lab, "large"), lab.home / "copy", lab.home / "bundle"
     with lab.agent() as agent:
 
         def ours() -> float:
@@ -49,10 +84,10 @@ def imports(lab: Lab) -> Iterator[Row]:
             return took / 1000
 
         found = in_turns(3, {"ours": ours, "theirs": theirs})
-        peak = int(sh(f"grep VmHWM /proc/{agent.pid}/status").split()[1]) / 1024
+        peak = memory_of_a_pull(agent, image)
     work = "Import of a 1 GiB image: 4 gzip layers, 17,440 files"
     yield Row(work, found["ours"], "s", 0.7, "`skopeo copy` and `umoci unpack`", found["theirs"])
-    yield Row("The same: the agent's peak resident memory", peak, "MiB", 100)
+    yield Row("The same: peak resident memory of the agent and its programs", peak, "MiB", 100)
 
 
 def files(lab: Lab) -> Iterator[Row]:
