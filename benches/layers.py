@@ -70,8 +70,8 @@ def many_files(lab: Lab, layers: int) -> str:
     image, archive = lab.pack(f"many{layers}"), lab.home / "many.tar"
     for top in range(layers):
         with tarfile.open(archive, "w") as tar:
-            for number in range(FILES // layers):
-                entry = tarfile.TarInfo(f"{top}/d{number // 100}/f{number}")
+            for number in range(top, FILES, layers):
+                entry = tarfile.TarInfo(f"{top}/d{number // (100 * layers)}/f{number}")
                 entry.size = 100
                 tar.addfile(entry, io.BytesIO(b"%100d" % number))
         run(["umoci", "raw", "add-layer", "--image", image.removeprefix("oci:"), archive])
@@ -81,8 +81,8 @@ def many_files(lab: Lab, layers: int) -> str:
 
 def layers(lab: Lab) -> Iterator[Row]:
     yield from shared_base(lab)
-    # One layer of them all is kept as a directory, and each of six is packed.
-    for count, shape in [(1, "one layer"), (6, "six layers")]:
+    # One layer of them all is kept as a directory, and each of nine is packed.
+    for count, shape in [(1, "one layer"), (9, "nine layers")]:
         image = many_files(lab, count)
         with lab.agent() as agent:
             peak = memory_of_a_pull(agent, image)
