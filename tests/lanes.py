@@ -28,7 +28,7 @@ LONGEST = """
     named_ports ports secrets outbox load warm_pool patience identity dialects sessions
     kubernetes registries crashes copies sandboxes containers lifetimes enforcement operations self_tests
     allocations dns egress clients leases downloads uplink seeing like_docker habits runsc reporting isolation
-    layers images access fleet status explaining fairness
+    shared_layers layers images access fleet status explaining fairness
 """
 
 

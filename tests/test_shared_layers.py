@@ -255,7 +255,8 @@ def test_the_most_entries_that_are_packed_take_bounded_memory(
     with sampling(lambda: family_memory(agent.process.pid)) as resident:
         agent.ok("pull", image, timeout=600)
     print(f"{layers * files} files took {max(resident) >> 20} MiB")
-    assert max(resident) < 256 * MIB and agent.images()[0]["format"] == "erofs"
+    # At rest, the unoptimised agent and egressd take twice what the optimised ones do.
+    assert max(resident) - resident[0] < 176 * MIB and agent.images()[0]["format"] == "erofs"
 
 
 def test_a_layer_on_which_mkfs_erofs_fails_is_kept_as_a_directory(new_agent, base, tmp_path):

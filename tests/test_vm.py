@@ -11,6 +11,7 @@ from support.agent import BINARY, capabilities
 from support.cluster import LIFECYCLE, creation
 from support.contract import assert_valid_status
 from support.guest import BUSYBOX, GROUPS, call, output
+from support.images import apart, entry, hardlink, oci_image
 from support.system import sh, wait_for
 from vm import ASSETS, REPO, Vm
 
@@ -436,3 +437,27 @@ def test_a_checkpoint_outlives_a_power_cut_straight_after_it(busybox_layer):
         vm.reset()
         set_snapshots(vm, True)
         assert output(vm, "holdfast wait $(holdfast stop -t 120 $(holdfast fork snapshot:warm))") == "7\n"
+
+
+@pytest.mark.slow
+def test_a_deep_stack_on_the_guests_kernel_keeps_its_hard_links(busybox_layer):
+    """Debian 12's overlayfs reads its options in the old way, and must still find an index for many lowers."""
+    layers = [
+        busybox_layer,
+        apart(entry("one", b"old"), hardlink("two", "one"), entry("d/gone")),
+        apart(hardlink("three", "two"), entry(".wh.d")),
+        *(apart(entry(f"d/{n}")) for n in range(18)),
+    ]
+    with Vm(BINARY) as vm:
+        oci_image(vm.share / "deep", layers)
+        start_service(vm, busybox_layer)
+        script = "echo new >>/one; cat /three; stat -c %h /two; ls /d | wc -l"
+        found = output(
+            vm,
+            f"""
+            holdfast run --deny-all oci:/share/deep sh -c '{script}'
+            ls /var/lib/holdfast/images/*.layer/erofs | wc -l
+            dmesg | grep 'overlayfs.*falling back' || :
+            """,
+        )
+    assert found.split() == ["oldnew", "3", "18", "19"]
