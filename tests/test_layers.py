@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from support import images, sandboxed
+from support.agent import Agent
 from support.images import Layer, apart, digest, directory, entry, hardlink, layer, oci_image, symlink
 from support.system import sh
 
@@ -54,10 +55,22 @@ def by_umoci(image, tmp_path):
     return str(tmp_path / "umoci")
 
 
+@pytest.fixture(scope="module")
+def agent_without_erofs(tmp_path_factory, outside):
+    home = tmp_path_factory.mktemp("agent")
+    (home / "mkfs.erofs").symlink_to("/bin/false")
+    shared = Agent(home, PATH=f"{home}:{os.environ['PATH']}")
+    yield shared.start()
+    shared.close()
+
+
+in_each_format = pytest.mark.parametrize("by_holdfast", ["agent", "agent_without_erofs"], indirect=True)
+
+
 @pytest.fixture
-def by_holdfast(agent, busybox):
+def by_holdfast(request, busybox):
     """Gives an image's mount on the host, which a sandbox keeps there until the test ends."""
-    sandboxes = []
+    agent, sandboxes = request.getfixturevalue(getattr(request, "param", "agent")), []
 
     def mounted(image):
         assert agent.cli("images", "pull", image).stderr == ""
@@ -141,6 +154,7 @@ SEMANTICS = [
 ]
 
 
+@in_each_format
 @pytest.mark.parametrize("make", [layer, apart])
 def test_every_semantic_of_a_layer(by_holdfast, tmp_path, make):
     layers = [make(*entries) for entries in SEMANTICS]
@@ -149,6 +163,7 @@ def test_every_semantic_of_a_layer(by_holdfast, tmp_path, make):
     assert os.stat(f"{ours}/t/dir").st_mtime == 2000 and not os.path.lexists(f"{ours}/t/device-2")
 
 
+@in_each_format
 def test_a_layer_means_what_those_below_it_make_it_mean(by_holdfast, tmp_path):
     def linked(first, *further, **about):
         return [entry(first, first.encode(), mtime=77, **about), *(hardlink(name, first) for name in further)]
@@ -225,6 +240,7 @@ def test_seeded_stacks_of_layers(by_holdfast, tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ["HOLDFAST_SEEDS"]) // 4))
+@in_each_format
 def test_seeded_hard_links_across_layers(by_holdfast, tmp_path, seed):
     chance, layers, files = random.Random(seed), [], set()
     for _ in range(10):
