@@ -65,7 +65,7 @@ pub fn work_dir(layout: &Layout) -> Result<TempDir> {
 /// leave holes in it. Meanwhile, it removes all else that is directly in `work`.
 pub fn sync(built: &Path, work: &Path) -> Result<()> {
     let file = File::open(built)?;
-    let sync = || Ok(if built.is_dir() { rustix::fs::syncfs(&file)? } else { file.sync_all()? });
+    let sync = || if built.is_dir() { Ok(rustix::fs::syncfs(&file)?) } else { Ok(file.sync_all()?) };
     let mut leftovers = files::children(work).into_iter().filter(|path| !built.starts_with(path));
     side_by_side(sync, || leftovers.try_for_each(|path| files::remove(&path)))
 }
