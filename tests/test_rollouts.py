@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from support.reflection import Reflected
 from support.system import wait_for
 
 SMALL = ["--ephemeral-storage", "12Mi", "--allow-domain", "api.test"]
@@ -88,6 +89,17 @@ def test_as_many_clients_as_slots_are_never_refused_and_no_tool_is_run_for_each(
 def test_a_root_that_is_cut_to_fit_the_disk_is_no_smaller_for_the_one_before(new_agent, busybox, small_disk):
     settings = 'sandbox.max_output = "1Mi"\ncapacity.storage_reserve = "16Mi"'
     agent = new_agent(settings, state_dir=small_disk / "state").start()
-    flags = ["--ephemeral-storage", "1Gi", "--ephemeral-storage-request", "8Mi"]
-    sizes = [int(agent.output(busybox, "stat -fc %b /", *flags)) for _ in range(5)]
+    client, runs = Reflected(agent.channel()), []
+    environment = client.one(
+        "EnvironmentControl/CreateEnvironment", spec={"image": {"ref": busybox}}
+    ).environment.id
+    resources = {
+        "limits": {"ephemeral_storage_bytes": 1 << 30},
+        "requests": {"ephemeral_storage_bytes": 8 << 20},
+    }
+    config = {"argv": ["stat", "-fc", "%b", "/"], "resources": resources}
+    for _ in range(5):
+        runs.append(client.one("RunControl/CreateRun", environment_id=environment, config=config).run.id)
+        agent.ok("wait", runs[-1])
+    sizes = [int(agent.ok("logs", run)) for run in runs]
     assert 0.9 * max(sizes) < min(sizes) < (128 << 20) // 4096
