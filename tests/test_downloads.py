@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 import socket
 import time
 
@@ -101,3 +102,19 @@ def test_the_request_after_a_large_response_is_still_checked(agent, debian, outs
 def test_what_goes_to_a_sandbox_is_not_paced_whatever_the_hosts_default(agent):
     listeners = sh(f"nsenter --net={agent.state_dir}/network/gateway ss -HOlti").splitlines()
     assert [" reno " in line for line in listeners] == [True] * 3
+
+
+def test_a_download_from_a_near_server_gets_a_buffer_of_a_fixed_size(agent, debian, outside):
+    buffers = []
+
+    def serve(connection):
+        requested(connection)
+        connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + content(0))
+        buffers.extend(re.findall(r"\brb(\d+)", sh(f"ss -Htnm sport = :{connection.getpeername()[1]}")))
+
+    # On a busy machine, a handshake can seem to come from afar.
+    with outside.mock(80, serve):
+        done = agent.run(debian, "for n in $(seq 12); do curl -s mock.test | wc -c; done", *ALLOW)
+    assert done.stdout.split() == [str(8 * MIB)] * 12
+    may_be_set = int(sh("sysctl -n net.core.rmem_max")) >= 3 * MIB
+    assert len(buffers) == 12 and (str(768 << 10) in buffers) == may_be_set, buffers

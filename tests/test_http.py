@@ -12,6 +12,7 @@ import pytest
 from support import sandboxed
 from support.outside import MOCK, SPARE
 from support.sandboxed import exchange
+from support.system import sh, wait_for
 
 ALLOW = ["--allow-domain", "mock.test"]
 OK = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -239,3 +240,82 @@ def test_either_direction_keeps_a_connection_from_falling_idle(new_agent, debian
 
 def trickle(pieces):
     return exchange("mock.test", 80, *pieces, pause=0.5)
+
+
+def fastest_of_twenty(conversations):
+    """Seconds for each conversation, on new connections whose small writes wait for acknowledgements."""
+    import socket
+    import time
+
+    def seconds(pieces):
+        with socket.create_connection(("mock.test", 80), 20) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
+            began, answer = time.monotonic(), b""
+            for piece in pieces:
+                connection.sendall(piece.encode())
+            while not answer.endswith(b"ok"):
+                answer += connection.recv(999)
+            return time.monotonic() - began
+
+    return [min(seconds(pieces) for _ in range(20)) for pieces in conversations]
+
+
+def test_a_message_in_two_writes_waits_for_no_delayed_acknowledgement(agent, debian, outside):
+    def serve(connection):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
+        request = b""
+        while not request.endswith(b"body" if request.startswith(b"PUT") else b"\r\n\r\n"):
+            request += connection.recv(999)
+        cut = int(request.split()[1][1:] or len(OK))
+        connection.sendall(OK[:cut].encode())
+        connection.sendall(OK[cut:].encode())
+        connection.recv(1)
+
+    conversations = [
+        [head()[:9], head()[9:]],
+        [head("Content-Length: 4", start="PUT / HTTP/1.1"), "body"],
+        [head(start="GET /9 HTTP/1.1")],
+        [head(start="GET /-2 HTTP/1.1")],
+    ]
+    with outside.mock(80, serve):
+        times = sandboxed.call(agent, debian, ALLOW, fastest_of_twenty, conversations)
+    # The kernel delays one by at least 40 ms.
+    assert max(times) < 0.03, times
+
+
+def resets():
+    """How many connections egressd has closed with bytes unread."""
+    return sh("nstat --ignore --noupdate --zeros TcpExtTCPAbortOnClose").split()[2]
+
+
+def one_by_one(requests):
+    return [exchange("mock.test", 80, request) for request in requests]
+
+
+def test_a_reply_that_comes_with_the_servers_end_arrives_whole_and_the_server_gets_no_reset(
+    agent, debian, outside
+):
+    replies, ends = [OK, OK + "and more", OK + "x" * 5000, OK[:-1]], queue.Queue()
+
+    def serve(connection):
+        reply = replies[int(connection.recv(999).split()[1][1:])]
+        connection.sendall(reply.encode(), socket.MSG_MORE)
+        connection.shutdown(socket.SHUT_WR)
+        ends.put(connection.recv(1))
+
+    requests = [head(start=f"GET /{n} HTTP/1.1") for n in range(len(replies))]
+    with outside.mock(80, serve):
+        before = resets()
+        assert sandboxed.call(agent, debian, ALLOW, one_by_one, requests, helpers=[exchange]) == replies
+        assert [ends.get(timeout=5) for _ in replies] == [b""] * len(replies)
+        assert resets() == before
+
+
+def test_a_connection_that_waits_for_its_first_reply_is_kept_alive(agent, debian, outside):
+    def serve(connection):
+        connection.recv(999)
+        wait_for(lambda: "timer:(keepalive" in sh(f"ss -Htno state established dst {MOCK}:80"))
+        connection.sendall(OK.encode())
+
+    with outside.mock(80, serve):
+        assert sandboxed.call(agent, debian, ALLOW, one_by_one, [head()], helpers=[exchange]) == [OK]

@@ -10,13 +10,13 @@ use std::{
 use base::lock;
 use hickory_proto::rr::{Name, RecordType};
 use model::policy::{Denial, HTTPS_PORT, Verdict, address};
-use tokio::net::TcpStream;
 
 use crate::{
     dns::{self, lookup},
     gate::Gate,
     log::{Attempt, Failure},
-    proxy, race, relay,
+    proxy, race,
+    relay::{self, Server},
     ties::{Claim, Tie},
 };
 
@@ -122,20 +122,24 @@ impl Call {
         let to = self.destination;
         let claim =
             |is_its_address| Claim::Connection { name: name.into(), to, is_its_address, is_inspected };
-        match self.gate.judge(|judge| claim(self.is_address_of(name)).verdict(judge)) {
-            Err(Denial::NameNotAllowed) if name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() => {
-                return Err(Denial::NoName);
+        let mut is_its_address = self.is_address_of(name);
+        if !is_its_address {
+            match self.gate.judge(|judge| claim(false).verdict(judge)) {
+                Err(Denial::NameNotAllowed) if name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() => {
+                    return Err(Denial::NoName);
+                }
+                Err(Denial::WrongAddress) => self.look_up(name).await?,
+                verdict => drop(verdict?),
             }
-            Err(Denial::WrongAddress) => self.look_up(name).await?,
-            verdict => drop(verdict?),
+            is_its_address = self.is_address_of(name);
         }
-        let claim = self.tie.hold_for_now(claim(self.is_address_of(name)));
+        let claim = self.tie.hold_for_now(claim(is_its_address));
         self.gate.judge(|judge| claim.verdict(judge)).inspect(|_| self.tie.hold((*claim).clone()))
     }
 
     /// The client's own connection has succeeded, so it will not go on to the name's other
     /// addresses as it would have. That is done here for it, under the same rules.
-    pub async fn dial(&self, name: &str) -> io::Result<TcpStream> {
+    pub async fn dial(&self, name: &str) -> io::Result<Server> {
         let (name, first, port) = (&self.full_name(name), self.destination.ip(), self.destination.port());
         let mut others = lock(&self.gate.tenant.grants).addresses(name, Instant::now());
         others.retain(|other| *other != first);
@@ -145,12 +149,8 @@ impl Call {
         }
         others.retain(|other| other.is_ipv4() || self.gate.tenant.terms().port.ipv6);
         others.retain(|other| self.gate.judge(|judge| judge.named(name, *other, port)).is_ok());
-        let attempts = [first]
-            .into_iter()
-            .chain(others)
-            .take(MAX_ADDRESSES_TRIED)
-            .map(|to| self.reach(name, (to, port).into()));
-        let attempts = attempts.collect();
+        let addresses = [first].into_iter().chain(others).take(MAX_ADDRESSES_TRIED);
+        let attempts = addresses.map(|to| self.reach(name, (to, port).into())).collect();
         let attempt = self.attempt(Some(name.as_str()).filter(|name| !name.is_empty()), first);
         let under_way = self.gate.begin(attempt, &Failure::Unreachable("no answer".into()));
         let result =
@@ -163,7 +163,7 @@ impl Call {
         result
     }
 
-    async fn reach(&self, name: &str, to: SocketAddr) -> io::Result<TcpStream> {
+    async fn reach(&self, name: &str, to: SocketAddr) -> io::Result<Server> {
         let Gate { settings, tenant } = &self.gate;
         // The connection's own claim says whether it may go uninspected.
         let claim = Claim::Connection { name: name.into(), to, is_its_address: true, is_inspected: true };
@@ -173,19 +173,19 @@ impl Call {
             self.note(Some(name), to.ip(), &verdict);
             verdict.map_err(io::Error::other)?;
         }
-        let is_near =
+        let is_direct =
             address::is_private(to.ip()) || settings.site.own.iter().any(|own| own.contains(&to.ip()));
-        let stream = match &settings.proxy {
+        let server = match &settings.proxy {
             _ if settings.site.gateway.contains(&to.ip()) => {
                 relay::connect((Ipv4Addr::LOCALHOST, to.port()).into()).await
             }
-            Some(proxy) if !is_near => {
+            Some(proxy) if !is_direct => {
                 let by_name = settings.proxy_by_name && !name.is_empty() && self.is_address_of(name);
                 let target = if by_name { format!("{name}:{}", to.port()) } else { to.to_string() };
                 Box::pin(proxy::connect(proxy, &target, tenant)).await
             }
             _ => relay::connect(to).await,
         };
-        stream.inspect(|_| held.into_iter().for_each(|claim| self.tie.hold((*claim).clone())))
+        server.inspect(|_| held.into_iter().for_each(|claim| self.tie.hold((*claim).clone())))
     }
 }

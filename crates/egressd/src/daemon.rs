@@ -197,6 +197,7 @@ impl Daemon {
             tuning::tune(listener).and_then(|()| tuning::narrow(listener))?;
             tuning::unpace(listener);
         }
+        tuning::delay_acknowledgements(&http)?;
         for worker in &self.workers {
             let _entered = worker.enter();
             for listener in [&dns, &http, &tls] {

@@ -7,15 +7,17 @@ use std::{cell::RefCell, io, time::Duration};
 
 use model::policy::Denial;
 use rustix::net::{RecvFlags, recv};
-use tokio::{io::Interest, net::TcpStream, sync::OwnedSemaphorePermit};
+use tokio::{io::Interest, net::TcpStream, sync::OwnedSemaphorePermit, time::timeout};
 
-use crate::tenant::Tenant;
+use crate::{tenant::Tenant, tuning};
 
 /// A ClientHello or an HTTP head must be complete within this size and this time of its first byte.
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const HEAD_TIME: Duration = Duration::from_secs(10);
 /// Browsers connect before they have a request. Servers commonly wait this long for one.
-const SILENCE_TIME: Duration = Duration::from_secs(60);
+pub const FIRST_SILENCE: Duration = Duration::from_secs(60);
+/// Between units, only the connection's idle timeout applies.
+pub const ANY_SILENCE: Duration = Duration::MAX;
 /// How much is looked at in one go, when only the start is likely to be wanted.
 pub const GLANCE_BYTES: usize = 4 << 10;
 const SCRATCH_BYTES: usize = 128 << 10;
@@ -33,17 +35,25 @@ pub async fn look<T>(
 ) -> io::Result<T> {
     let mut once = |scratch: &mut Vec<u8>| {
         let (length, _) = recv(from, &mut scratch[..limit.min(SCRATCH_BYTES)], RecvFlags::PEEK)?;
-        let (mut left, result) = read(&scratch[..length]);
-        while left > 0 {
-            // On TCP this flag discards the bytes without copying them.
-            let taken =
-                recv(from, &mut scratch[..left], RecvFlags::TRUNC).ok().filter(|(_, taken)| *taken > 0);
-            left -= taken.ok_or(io::ErrorKind::ConnectionReset)?.1;
-        }
-        Ok(result)
+        let (taken, result) = read(&scratch[..length]);
+        take(from, &mut scratch[..taken]).map(|()| result)
     };
     tokio::task::coop::consume_budget().await;
     from.async_io(Interest::READABLE, || SCRATCH.with_borrow_mut(&mut once)).await
+}
+
+/// Takes bytes that [`look`] has shown and left.
+pub fn discard(from: &TcpStream, length: usize) -> io::Result<()> {
+    SCRATCH.with_borrow_mut(|scratch| take(from, &mut scratch[..length]))
+}
+
+/// As many bytes as `room` has. On TCP this flag discards them without copying.
+fn take(from: &TcpStream, mut room: &mut [u8]) -> io::Result<()> {
+    while !room.is_empty() {
+        let taken = recv(from, &mut *room, RecvFlags::TRUNC).ok().filter(|(_, taken)| *taken > 0);
+        room = &mut room[taken.ok_or(io::ErrorKind::ConnectionReset)?.1..];
+    }
+    Ok(())
 }
 
 /// Waits for a byte, and leaves it. False at the end of the stream.
@@ -51,16 +61,16 @@ pub async fn has_more(from: &TcpStream) -> io::Result<bool> {
     look(from, 1, |bytes| (0, !bytes.is_empty())).await
 }
 
-/// Like [`has_more`] for a new connection, which has only so long to say something.
-pub async fn speaks(from: &TcpStream) -> io::Result<bool> {
-    tokio::time::timeout(SILENCE_TIME, has_more(from)).await?
-}
-
 /// Finds the end of one unit of a protocol. Pure.
 pub trait Delimiter {
     /// `bytes` is all that has come so far, and only grows from call to call. Returns the unit's
     /// length once that much is there.
     fn end(&mut self, bytes: &[u8]) -> Result<Option<usize>, Denial>;
+
+    /// How many of these bytes, which come before the unit has begun, are to be dropped.
+    fn padding(&self, _bytes: &[u8]) -> usize {
+        0
+    }
 }
 
 /// Bytes in memory, charged to a sandbox until they are dropped.
@@ -88,6 +98,35 @@ pub fn charge(tenant: &Tenant, bytes: usize) -> Result<OwnedSemaphorePermit, Den
     permit.map_err(|_| Denial::TooMuchBuffered)
 }
 
+/// Takes what is waiting of one unit into `held`, and no byte beyond it. `None` while more is to come.
+async fn take_some(
+    held: &mut Held,
+    from: &TcpStream,
+    tenant: &Tenant,
+    unit: &mut impl Delimiter,
+) -> io::Result<Option<Result<(), Denial>>> {
+    let had = held.bytes.len();
+    if had >= MAX_HEAD_BYTES {
+        return Ok(Some(Err(Denial::Malformed("its head or hello is over the limit of 64 KiB"))));
+    }
+    let found = look(from, GLANCE_BYTES.min(MAX_HEAD_BYTES - had), |bytes| {
+        if bytes.is_empty() {
+            return (0, Err(Denial::Malformed("it ends in the middle of a head or hello")));
+        }
+        if had == 0
+            && let padding @ 1.. = unit.padding(bytes)
+        {
+            return (padding, Ok(None));
+        }
+        let end = held.append(bytes, tenant).and_then(|()| unit.end(&held.bytes));
+        if let Ok(Some(end)) = end {
+            held.bytes.truncate(end);
+        }
+        (held.bytes.len().saturating_sub(had), end)
+    });
+    Ok(found.await?.transpose().map(|outcome| outcome.map(drop)))
+}
+
 /// Takes one unit into `held`, and no byte beyond it. After a denial, `held` has all that was taken.
 pub async fn gather_into(
     held: &mut Held,
@@ -96,36 +135,38 @@ pub async fn gather_into(
     mut unit: impl Delimiter,
 ) -> io::Result<Result<(), Denial>> {
     loop {
-        let had = held.bytes.len();
-        if had >= MAX_HEAD_BYTES {
-            return Ok(Err(Denial::Malformed("its head or hello is over the limit of 64 KiB")));
-        }
-        let found = look(from, GLANCE_BYTES.min(MAX_HEAD_BYTES - had), |bytes| {
-            if bytes.is_empty() {
-                return (0, Err(Denial::Malformed("it ends in the middle of a head or hello")));
-            }
-            let end = held.append(bytes, tenant).and_then(|()| unit.end(&held.bytes));
-            if let Ok(Some(end)) = end {
-                held.bytes.truncate(end);
-            }
-            (held.bytes.len().saturating_sub(had), end)
-        });
-        if let Some(outcome) = found.await?.transpose() {
-            return Ok(outcome.map(drop));
+        if let Some(outcome) = take_some(held, from, tenant, &mut unit).await? {
+            return Ok(outcome);
         }
     }
 }
 
-/// One unit from a sandbox, within the time limit.
+/// One unit from a sandbox, which has `silence` to begin it. `None` if the stream ends instead.
 pub async fn gather(
     from: &TcpStream,
     tenant: &Tenant,
-    unit: impl Delimiter,
-) -> io::Result<Result<Held, Denial>> {
+    mut unit: impl Delimiter,
+    silence: Duration,
+) -> io::Result<Option<Result<Held, Denial>>> {
     let mut held = Held::default();
-    let gathered = tokio::time::timeout(HEAD_TIME, gather_into(&mut held, from, tenant, unit)).await;
-    let late = Denial::Malformed("its head or hello took over the limit of 10 s");
-    Ok(gathered.unwrap_or(Ok(Err(late)))?.map(|()| held))
+    let begin = async {
+        loop {
+            let outcome = take_some(&mut held, from, tenant, &mut unit).await?;
+            if outcome.is_some() || !held.bytes.is_empty() {
+                return io::Result::Ok(outcome);
+            }
+        }
+    };
+    let outcome = match timeout(silence, begin).await?? {
+        Some(_) if held.bytes.is_empty() => return Ok(None),
+        Some(outcome) => outcome,
+        None => {
+            tuning::acknowledge(from)?;
+            let late = Denial::Malformed("its head or hello took over the limit of 10 s");
+            timeout(HEAD_TIME, gather_into(&mut held, from, tenant, unit)).await.unwrap_or(Ok(Err(late)))?
+        }
+    };
+    Ok(Some(outcome.map(|()| held)))
 }
 
 /// A unit of a known length.

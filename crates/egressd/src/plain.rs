@@ -1,11 +1,10 @@
 //! A name's other ports, and the node's. Nothing in these connections names a host, so they are
 //! judged by the names that the sandbox got their address for.
 
-use std::{io, time::Instant};
+use std::{io, pin::pin, time::Instant};
 
 use base::lock;
 use model::policy::{Denial, Judge, Protocol, Route};
-use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use crate::{
@@ -26,10 +25,11 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
         return Ok(());
     }
     let server = call.dial(&name).await.inspect_err(|_| relay::reset(&client))?;
-    // The server may be the first to speak, and waits for the end of the handshake.
-    SockRef::from(&server).set_tcp_quickack(true)?;
     let relay = Relay::new(&call.gate, &call.tie, &client, &server)?;
-    relay.run(relay.outward().copy_rest(), relay.inward().copy_rest()).await
+    // The server may be the first to speak, and waits for the end of the handshake.
+    relay.outward().settle()?;
+    let (outward, inward) = (relay.outward(), relay.inward());
+    relay.run(pin!(outward.copy_rest()), pin!(inward.copy_rest())).await
 }
 
 /// One that is allowed if there is one, else any that the address was given for, else none.

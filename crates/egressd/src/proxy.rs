@@ -8,11 +8,12 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use model::config::Proxy;
-use tokio::{net::TcpStream, sync::Mutex};
+use tokio::sync::Mutex;
 
 use crate::{
     intake::{self, Delimiter, Held},
-    race, relay,
+    race,
+    relay::{self, Server},
     tenant::Tenant,
 };
 
@@ -40,26 +41,26 @@ impl Delimiter for Reply {
 }
 
 /// `target` is `HOST:PORT`, and has been checked. No byte of the server's is taken.
-pub async fn connect(proxy: &Proxy, target: &str, tenant: &Tenant) -> io::Result<TcpStream> {
+pub async fn connect(proxy: &Proxy, target: &str, tenant: &Tenant) -> io::Result<Server> {
     let tunnel = async {
         let attempts = addresses(proxy).await?.into_iter().map(relay::connect).collect();
-        let stream = race::first_success(attempts, race::CONNECT_HEAD_START).await?;
+        let server = race::first_success(attempts, race::CONNECT_HEAD_START).await?;
         let login = proxy
             .login
             .as_ref()
             .map(|login| format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(login)));
         let request =
             format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", login.unwrap_or_default());
-        relay::write_all(&stream, request.as_bytes()).await?;
+        relay::write_all(&server.stream, request.as_bytes()).await?;
         let mut reply = Held::default();
-        intake::gather_into(&mut reply, &stream, tenant, Reply).await?.map_err(io::Error::other)?;
+        intake::gather_into(&mut reply, &server.stream, tenant, Reply).await?.map_err(io::Error::other)?;
         let status = reply
             .bytes
             .split(|byte| *byte == b' ')
             .nth(1)
             .and_then(|code| hyper::StatusCode::from_bytes(code).ok());
         match status.ok_or_else(|| io::Error::other("its answer is not HTTP"))? {
-            status if status.is_success() => Ok(stream),
+            status if status.is_success() => Ok(server),
             status => Err(io::Error::other(format!("it answers CONNECT with {status}"))),
         }
     };

@@ -3,6 +3,7 @@
 use std::{
     io::{self, ErrorKind},
     net::SocketAddr,
+    pin::Pin,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -10,7 +11,6 @@ use std::{
 use base::lock;
 use futures_util::FutureExt;
 use rustix::net::{SendFlags, Shutdown, sockopt};
-use socket2::SockRef;
 use tokio::{
     io::Interest,
     net::{TcpSocket, TcpStream},
@@ -25,12 +25,22 @@ use crate::{gate::Gate, intake, splice, ties::Tie, tuning};
 const GRACE: Duration = Duration::from_secs(3);
 /// A buffer grows only as it is read from, so a connection that has moved less is still narrow.
 const BULK_BYTES: u64 = 256 << 10;
+/// A connection that lasts this long gets its keep-alives, however little it has carried.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+
+/// A connection that egressd has made.
+pub struct Server {
+    pub stream: TcpStream,
+    is_near: bool,
+}
 
 /// The caller has something to send, which then carries the handshake's last acknowledgement too.
-pub async fn connect(to: SocketAddr) -> io::Result<TcpStream> {
+pub async fn connect(to: SocketAddr) -> io::Result<Server> {
     let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    SockRef::from(&socket).set_tcp_quickack(false)?;
-    socket.connect(to).await
+    tuning::delay_acknowledgements(&socket)?;
+    let began = Instant::now();
+    let stream = socket.connect(to).await?;
+    Ok(Server { stream, is_near: began.elapsed() < tuning::NEAR_TIME })
 }
 
 pub async fn write_all(to: &TcpStream, bytes: &[u8]) -> io::Result<()> {
@@ -90,13 +100,16 @@ pub struct Relay<'a> {
     tie: &'a Tie,
     client: &'a TcpStream,
     server: &'a TcpStream,
+    is_near: bool,
     meter: Mutex<Meter>,
 }
 
 struct Meter {
     last_active: Instant,
-    has_spoken: bool,
+    is_settled: bool,
     received: u64,
+    /// Bytes that have been passed on, and are still in the server's socket.
+    untaken: usize,
     wide: Option<OwnedSemaphorePermit>,
 }
 
@@ -113,18 +126,20 @@ impl<'a> Relay<'a> {
         gate: &'a Gate,
         tie: &'a Tie,
         client: &'a TcpStream,
-        server: &'a TcpStream,
+        Server { stream: server, is_near }: &'a Server,
     ) -> io::Result<Self> {
-        tuning::tune(server).and_then(|()| tuning::keep_urgent_bytes_in_line(server))?;
+        tuning::keep_urgent_bytes_in_line(server)?;
         Ok(Self {
             gate,
             tie,
             client,
             server,
+            is_near: *is_near,
             meter: Mutex::new(Meter {
                 last_active: Instant::now(),
-                has_spoken: false,
+                is_settled: false,
                 received: 0,
+                untaken: 0,
                 wide: None,
             }),
         })
@@ -138,11 +153,12 @@ impl<'a> Relay<'a> {
         Pipe { relay: self, from: self.server, to: self.client }
     }
 
-    /// Runs both directions until both end, one fails, or the connection falls idle.
+    /// Runs both directions until both end, one fails, or the connection falls idle. They come pinned, or
+    /// each future that wraps them would have room for another copy.
     pub async fn run(
         &self,
-        outward: impl Future<Output = io::Result<()>>,
-        inward: impl Future<Output = io::Result<()>>,
+        outward: Pin<&mut impl Future<Output = io::Result<()>>>,
+        inward: Pin<&mut impl Future<Output = io::Result<()>>>,
     ) -> io::Result<()> {
         let answered = CancellationToken::new();
         let inward = async { inward.await.map(|()| answered.cancel()) };
@@ -158,18 +174,25 @@ impl<'a> Relay<'a> {
             self.client.ready(Interest::ERROR).await.ok();
             sleep(GRACE).await;
         };
+        let falls_idle = async {
+            sleep(SETTLING_TIME).await;
+            self.outward().settle().ok();
+            falls_idle(self.gate.settings.idle_timeout, || lock(&self.meter).last_active).await;
+        };
         let result = tokio::select! {
             result = async { tokio::try_join!(outward, inward) } => result.map(drop),
             () = client_is_gone => Err(ErrorKind::ConnectionReset.into()),
-            () = falls_idle(self.gate.settings.idle_timeout, || lock(&self.meter).last_active) => Err(ErrorKind::TimedOut.into()),
+            () = falls_idle => Err(ErrorKind::TimedOut.into()),
         };
         result.inspect_err(|_| [self.client, self.server].into_iter().for_each(reset))
     }
 }
 
-/// What the kernel still holds of a connection that is cut must not go out.
 impl Drop for Relay<'_> {
     fn drop(&mut self) {
+        // To close with bytes unread would send a reset.
+        intake::discard(self.server, lock(&self.meter).untaken).ok();
+        // What the kernel still holds of a connection that is cut must not go out.
         if self.gate.has_cut(self.tie) {
             [self.client, self.server].into_iter().for_each(reset);
         }
@@ -186,6 +209,7 @@ impl Pipe<'_> {
             if meter.received >= BULK_BYTES {
                 meter.wide = gate.tenant.wide_connections.clone().try_acquire_owned().ok();
                 let resized = match meter.wide {
+                    Some(_) if self.relay.is_near => tuning::widen(self.to).and(tuning::fit_near(server)),
                     Some(_) => tuning::widen(self.to),
                     None => tuning::narrow(server),
                 };
@@ -197,34 +221,35 @@ impl Pipe<'_> {
         }
     }
 
-    pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
-        self.count(bytes.len());
-        write_with(self.to, bytes, self.flags()).await?;
-        if !self.is_inward() && !std::mem::replace(&mut lock(&self.relay.meter).has_spoken, true) {
-            // Undoes `connect`, or a server that waits for an acknowledgement would wait 40 ms.
-            SockRef::from(self.to).set_tcp_quickack(true)?;
-        }
-        Ok(())
+    /// Gives the server's socket its options, which one short request and its response can do without.
+    pub fn settle(&self) -> io::Result<()> {
+        let was_settled = std::mem::replace(&mut lock(&self.relay.meter).is_settled, true);
+        if was_settled { Ok(()) } else { tuning::settle(self.relay.server) }
     }
 
-    /// Like [`Self::send`], when a body is to be copied next. If that has begun, the two share a packet.
-    pub async fn send_head(&self, bytes: &[u8]) -> io::Result<()> {
-        if rustix::io::ioctl_fionread(self.from)? == 0 {
-            return self.send(bytes).await;
-        }
+    pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
+        self.send_unsettled(bytes).await?;
+        self.settle()
+    }
+
+    /// For a first request that may be the only one. The caller settles if there turns out to be more.
+    pub async fn send_unsettled(&self, bytes: &[u8]) -> io::Result<()> {
         self.count(bytes.len());
-        write_with(self.to, bytes, SendFlags::MORE).await
+        write_with(self.to, bytes, self.flags()).await
     }
 
     fn is_inward(&self) -> bool {
         std::ptr::eq(self.from, self.relay.server)
     }
 
+    fn is_ending(&self) -> bool {
+        let known = self.is_inward().then(|| self.from.ready(Interest::READABLE).now_or_never()?.ok());
+        known.flatten().is_some_and(|ready| ready.is_read_closed() && !ready.is_error())
+    }
+
     /// Once the server has closed, all that it sent goes on at once, and the end can share its last packet.
     fn flags(&self) -> SendFlags {
-        let known = self.is_inward().then(|| self.from.ready(Interest::READABLE).now_or_never()?.ok());
-        let is_ending = known.flatten().is_some_and(|ready| ready.is_read_closed() && !ready.is_error());
-        if is_ending { SendFlags::MORE } else { SendFlags::empty() }
+        if self.is_ending() { SendFlags::MORE } else { SendFlags::empty() }
     }
 
     /// How many bytes of a download went without being copied.
@@ -264,6 +289,25 @@ impl Pipe<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the server has closed, and `length` bytes are all that is left of its stream.
+    pub fn ends_after(&self, length: u64) -> bool {
+        self.is_ending() && rustix::io::ioctl_fionread(self.from) == Ok(length)
+    }
+
+    /// Passes on those bytes, which must fit a glance, and the end. They are taken only when the relay is
+    /// dropped, because to take them now would send an acknowledgement that our own end can carry.
+    pub async fn copy_last(&self) -> io::Result<()> {
+        let copied = intake::look(self.from, intake::GLANCE_BYTES, |bytes| {
+            // An error comes again in the ordinary copy.
+            let written = write_some(self.to, bytes, SendFlags::MORE).unwrap_or(0);
+            if written == bytes.len() { (0, Some(written)) } else { (written, None) }
+        });
+        let Some(whole) = copied.await? else { return self.copy_rest().await };
+        self.count(whole);
+        lock(&self.relay.meter).untaken = whole;
+        self.finish()
     }
 
     /// Copies to the end of the stream, and passes that end on.

@@ -4,7 +4,7 @@
 //! before that. So they get empty settings from us, and the server's later; the acknowledgement of
 //! ours is the one frame that is not passed on.
 
-use std::io;
+use std::{io, pin::pin, time::Duration};
 
 use base::blocking;
 use futures_util::FutureExt;
@@ -14,7 +14,7 @@ use tokio::{net::TcpStream, sync::oneshot};
 use super::frames::{self, DATA, END_STREAM, Frame, HEADER_BYTES, HEADERS, Requests, SETTINGS, Unit};
 use crate::{
     call::{Call, Refusal},
-    intake::{self, Exactly, Held},
+    intake::{self, ANY_SILENCE, Exactly, FIRST_SILENCE, Held},
     relay::{self, Pipe, Relay},
 };
 
@@ -42,7 +42,8 @@ pub async fn serve(call: &Call, socket: &TcpStream) -> io::Result<()> {
     let tenant = &call.gate.tenant;
     let mut client = Client { call, socket, requests: Requests::default(), host: None, owes_us_an_ack: true };
     relay::write_all(socket, &frames::frame(SETTINGS, 0, 0, &[])).await?;
-    let rest = intake::gather(socket, tenant, Exactly(frames::PREFACE_REST.len())).await?;
+    let rest = intake::gather(socket, tenant, Exactly(frames::PREFACE_REST.len()), FIRST_SILENCE);
+    let Some(rest) = rest.await? else { return Ok(()) };
     let preface = rest.and_then(|rest| {
         (rest.bytes == frames::PREFACE_REST).then_some(()).ok_or(Denial::Malformed("it is not HTTP/2"))
     });
@@ -53,7 +54,7 @@ pub async fn serve(call: &Call, socket: &TcpStream) -> io::Result<()> {
 
     let mut early = Vec::new();
     let (stream, host) = loop {
-        let last_words = match client.next(true).await? {
+        let last_words = match client.next(FIRST_SILENCE).await? {
             Next::Pass(frame, unit) if frame.kind != DATA && early.len() < MAX_FRAMES_BEFORE_A_REQUEST => {
                 early.push(unit);
                 let Some(host) = client.host.clone() else { continue };
@@ -74,7 +75,9 @@ pub async fn serve(call: &Call, socket: &TcpStream) -> io::Result<()> {
     };
     let relay = Relay::new(&call.gate, &call.tie, socket, &server)?;
     let (refuse, refusal) = oneshot::channel();
-    relay.run(client.outward(relay.outward(), early, refuse), inward(relay.inward(), refusal)).await
+    relay
+        .run(pin!(client.outward(relay.outward(), early, refuse)), pin!(inward(relay.inward(), refusal)))
+        .await
 }
 
 impl Client<'_> {
@@ -82,20 +85,14 @@ impl Client<'_> {
         frames::last_words(stream, b"403", &self.call.refuse(refusal))
     }
 
-    async fn next(&mut self, is_early: bool) -> io::Result<Next> {
+    async fn next(&mut self, silence: Duration) -> io::Result<Next> {
         loop {
-            let more = if is_early {
-                intake::speaks(self.socket).await
-            } else {
-                intake::has_more(self.socket).await
-            };
-            if !more? {
-                return Ok(Next::End);
-            }
-            let unit = match intake::gather(self.socket, &self.call.gate.tenant, Unit::default()).await? {
-                Ok(unit) => unit,
-                Err(denial) => return Ok(Next::Refuse(self.refuse(0, denial.into()))),
-            };
+            let unit =
+                match intake::gather(self.socket, &self.call.gate.tenant, Unit::default(), silence).await? {
+                    Some(Ok(unit)) => unit,
+                    Some(Err(denial)) => return Ok(Next::Refuse(self.refuse(0, denial.into()))),
+                    None => return Ok(Next::End),
+                };
             let frame = Frame::at(&unit.bytes).ok_or(io::ErrorKind::InvalidData)?;
             return Ok(match frame.kind {
                 SETTINGS if frame.flags & END_STREAM != 0 && std::mem::take(&mut self.owes_us_an_ack) => {
@@ -140,7 +137,7 @@ impl Client<'_> {
             pipe.send(&unit.bytes).await?;
         }
         loop {
-            match self.next(false).await? {
+            match self.next(ANY_SILENCE).await? {
                 Next::Pass(frame, unit) => {
                     pipe.send(&unit.bytes).await?;
                     drop(unit);

@@ -69,6 +69,11 @@ impl Delimiter for Lines {
         }
         Ok(None)
     }
+
+    /// Servers skip empty lines before a request.
+    fn padding(&self, bytes: &[u8]) -> usize {
+        bytes.iter().take_while(|byte| self.in_request_line && b"\r\n".contains(byte)).count()
+    }
 }
 
 fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -197,6 +202,15 @@ pub fn response(bytes: &[u8], to_head: bool) -> Option<(u16, Body)> {
     Some((status, body))
 }
 
+/// The length of the response that `bytes` begin with, if they have its head and that is final and gives the length.
+pub fn response_length(bytes: &[u8], to_head: bool) -> Option<u64> {
+    let end = Lines::default().end(bytes).ok()??;
+    match response(&bytes[..end], to_head)? {
+        (200.., Body::Length(length)) => Some(end as u64 + length),
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -267,6 +281,21 @@ mod tests {
     fn other_protocols_are_refused_without_waiting_for_an_empty_line() {
         for start in [&b"SSH-2.0-OpenSSH\r\n"[..], b"\x16\x03"] {
             assert_eq!(Lines::request().end(start), Err(NOT_HTTP));
+        }
+    }
+
+    #[test]
+    fn a_responses_length_is_known_only_from_a_whole_final_head_that_gives_it() {
+        let sized = bytes("HTTP/1.1 200 OK|Content-Length: 5");
+        let head = sized.len() as u64;
+        assert_eq!(
+            [false, true].map(|to_head| response_length(&sized, to_head)),
+            [Some(head + 5), Some(head)]
+        );
+        assert_eq!(response_length(&[&sized[..], b"12345 and more"].concat(), false), Some(head + 5));
+        assert!((0..sized.len()).all(|cut| response_length(&sized[..cut], false).is_none()));
+        for other in ["HTTP/1.1 101 x", "HTTP/1.0 200 OK", "HTTP/1.1 200 OK|Transfer-Encoding: chunked"] {
+            assert_eq!(response_length(&bytes(other), false), None);
         }
     }
 

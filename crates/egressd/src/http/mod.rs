@@ -9,7 +9,7 @@ mod h2;
 pub mod head;
 mod responses;
 
-use std::io;
+use std::{io, pin::pin};
 
 use chunks::Chunks;
 use futures_util::FutureExt;
@@ -24,8 +24,9 @@ use tokio::{
 use crate::{
     call::{Call, Refusal},
     inspect,
-    intake::{self, GLANCE_BYTES, Held},
+    intake::{self, ANY_SILENCE, FIRST_SILENCE, GLANCE_BYTES, Held},
     relay::{self, Pipe, Relay},
+    tuning,
 };
 
 /// Requests that may be waiting for their responses; the client is not read beyond that.
@@ -41,10 +42,8 @@ struct Awaited {
 }
 
 pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
-    if !intake::speaks(&client).await? {
-        return Ok(());
-    }
-    let Some(head) = next_head(&call, &client).await? else { return Ok(()) };
+    let head = intake::gather(&client, &call.gate.tenant, Lines::request(), FIRST_SILENCE);
+    let Some(head) = head.await? else { return Ok(()) };
     if head.as_ref().is_ok_and(|head| head.bytes == frames::PREFACE_HEAD) {
         return Box::pin(h2::serve(&call, &client)).await;
     }
@@ -56,6 +55,9 @@ async fn serve_requests(call: Call, client: TcpStream, head: Result<Held, Denial
     let admitted = async {
         let mut head = head?;
         let first = head::request(&mut head.bytes)?;
+        if first.body != Body::Length(0) {
+            tuning::acknowledge(&client).ok();
+        }
         inspect::admit(&call, &first.host).await.map(|place| (first, head, place))
     };
     let (first, head) = match admitted.await {
@@ -74,26 +76,8 @@ async fn serve_requests(call: Call, client: TcpStream, head: Result<Held, Denial
     };
     let relay = Relay::new(&call.gate, &call.tie, &client, &server)?;
     let (expect, expected) = mpsc::channel(PIPELINE_DEPTH);
-    relay
-        .run(outward(&call, relay.outward(), first, head, expect), inward(&call, relay.inward(), expected))
-        .await
-}
-
-/// `None` if the client has finished. Empty lines before a request are dropped, as servers do.
-async fn next_head(call: &Call, client: &TcpStream) -> io::Result<Option<Result<Held, Denial>>> {
-    loop {
-        let skip = |bytes: &[u8]| {
-            let blank = bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-            (blank, (blank == 0).then_some(bytes.is_empty()))
-        };
-        match intake::look(client, 16, skip).await? {
-            Some(true) => return Ok(None),
-            Some(false) => {
-                return intake::gather(client, &call.gate.tenant, Lines::request()).await.map(Some);
-            }
-            None => {}
-        }
-    }
+    let outward = pin!(outward(&call, relay.outward(), first, head, expect));
+    relay.run(outward, pin!(inward(&call, relay.inward(), expected))).await
 }
 
 /// For a later request. `known` has been allowed on this connection, which is cut if that changes.
@@ -119,17 +103,22 @@ async fn outward(
         expect.send(Awaited { to_head, upgraded, refusal }).await.ok();
         refuse
     };
+    let mut may_be_the_only_one = request.body == Body::Length(0);
     let (refuse, refusal) = loop {
         let (upgraded, when_upgraded) = oneshot::channel();
         let refuse = announce(request.is_head, request.upgrade.then_some(upgraded)).await;
-        pipe.send(&std::mem::take(&mut head).bytes).await?;
+        pipe.send_unsettled(&std::mem::take(&mut head).bytes).await?;
+        if !std::mem::take(&mut may_be_the_only_one) {
+            pipe.settle()?;
+        }
         if let Err(denial) = copy_body(pipe, request.body).await? {
             break (refuse, Refusal { host: Some(request.host), denial });
         }
         if request.upgrade && when_upgraded.await.is_ok() {
             return pipe.copy_rest().await;
         }
-        let Some(next) = next_head(call, pipe.from).await? else { return pipe.finish() };
+        let next = intake::gather(pipe.from, &call.gate.tenant, Lines::request(), ANY_SILENCE);
+        let Some(next) = next.await? else { return pipe.finish() };
         match admit(call, next, &request.host).await {
             Ok(admitted) => (request, head) = admitted,
             Err(refusal) => {
@@ -154,24 +143,31 @@ async fn inward(call: &Call, pipe: Pipe<'_>, mut expected: mpsc::Receiver<Awaite
             biased;
             awaited = expected.recv() => awaited,
             // The server closed an idle connection, or is saying why it will.
-            more = intake::has_more(pipe.from) => more.map(|_| None)?,
+            more = intake::has_more(pipe.from) => if more? { None } else { return pipe.finish() },
         };
         let Some(Awaited { to_head, upgraded, refusal }) = awaited else { break };
         let mut refusal = refusal.fuse();
         loop {
-            tokio::select! {
+            let glance = |bytes: &[u8]| (0, (head::response_length(bytes, to_head), bytes.len() as u64));
+            let (length, waiting) = tokio::select! {
                 biased;
                 Ok(sentence) = &mut refusal => return pipe.send(&forbidden(&sentence)).await.and_then(|()| pipe.finish()),
-                more = intake::has_more(pipe.from) => more?,
+                seen = intake::look(pipe.from, GLANCE_BYTES, glance) => seen?,
             };
+            if length.is_none_or(|length| length > waiting) {
+                pipe.settle()?;
+            } else if expected.is_empty() && pipe.ends_after(waiting) {
+                return pipe.copy_last().await;
+            }
+            if let Some(length) = length {
+                pipe.copy(length).await?;
+                break;
+            }
             let mut head = Held::default();
             let whole =
                 intake::gather_into(&mut head, pipe.from, &call.gate.tenant, Lines::default()).await?.is_ok();
             let response = whole.then(|| head::response(&head.bytes, to_head)).flatten();
-            match response {
-                Some((200.., Body::Length(1..))) => pipe.send_head(&head.bytes).await?,
-                _ => pipe.send(&head.bytes).await?,
-            }
+            pipe.send(&head.bytes).await?;
             drop(head);
             match response {
                 Some((101, _)) => {
@@ -186,6 +182,7 @@ async fn inward(call: &Call, pipe: Pipe<'_>, mut expected: mpsc::Receiver<Awaite
         }
     }
     drop(expected);
+    pipe.settle()?;
     pipe.copy_rest().await
 }
 

@@ -17,7 +17,6 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use rustls::RootCertStore;
-use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     sync::Mutex,
@@ -113,10 +112,8 @@ impl Upstream {
     async fn connect(&self, offers: Vec<Vec<u8>>) -> Result<Sender, String> {
         let (call, name) = (&self.connection.call, &self.name);
         let unreachable = |error| call.unreachable(name, &error);
-        let stream = call.dial(name).await.map_err(unreachable)?;
-        tuning::tune(&stream)
-            .and_then(|()| SockRef::from(&stream).set_tcp_quickack(true))
-            .map_err(unreachable)?;
+        let stream = call.dial(name).await.map_err(unreachable)?.stream;
+        tuning::settle(&stream).map_err(unreachable)?;
         let socket = Socket::new(stream, Held::default(), self.connection.clone());
         let Some(authorities) = self.authorities.clone() else {
             return self.speak(socket, false).await.map_err(unreachable);

@@ -2,7 +2,7 @@
 
 pub mod hello;
 
-use std::io;
+use std::{io, pin::pin};
 
 use model::policy::Denial;
 use tokio::net::TcpStream;
@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use crate::{
     call::{Call, Refusal},
     inspect::{self, Place},
-    intake::{self, Held},
+    intake::{self, FIRST_SILENCE, Held},
     relay::{self, Relay},
 };
 
@@ -18,10 +18,8 @@ use crate::{
 const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
 pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
-    if !intake::speaks(&client).await? {
-        return Ok(());
-    }
-    let records = intake::gather(&client, &call.gate.tenant, hello::Records::default()).await?;
+    let records = intake::gather(&client, &call.gate.tenant, hello::Records::default(), FIRST_SILENCE);
+    let Some(records) = records.await? else { return Ok(()) };
     let (name, records) = match admit(&call, records).await {
         Ok((name, records, None)) => (name, records),
         Ok((name, records, Some(place))) => {
@@ -34,12 +32,13 @@ pub async fn serve(call: Call, client: TcpStream) -> io::Result<()> {
     };
     let server = call.dial(&name).await.inspect_err(|_| relay::reset(&client))?;
     let relay = Relay::new(&call.gate, &call.tie, &client, &server)?;
-    let outward = async {
+    let outward = pin!(async {
         relay.outward().send(&records.bytes).await?;
         drop(records);
         relay.outward().copy_rest().await
-    };
-    relay.run(outward, relay.inward().copy_rest()).await
+    });
+    let inward = relay.inward();
+    relay.run(outward, pin!(inward.copy_rest())).await
 }
 
 async fn admit(call: &Call, records: Result<Held, Denial>) -> Result<(String, Held, Option<Place>), Refusal> {
