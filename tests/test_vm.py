@@ -232,6 +232,7 @@ class TestWithCgroupV2:
         files = f"cd {GROUPS}/{sandbox}; cat memory.max memory.swap.max memory.oom.group cpu.max pids.max"
         assert output(node, files).split("\n")[:5] == [str(128 << 20), "0", "1", "50000 100000", "6400"]
         assert output(node, f"cd {GROUPS}; cat cpu.weight ../self-tests/cpu.weight") == "100\n1000\n"
+        assert output(node, f"cat {GROUPS}/{sandbox}/cpu.weight") == "50\n"
         scores = f"for pid in $(<{GROUPS}/{sandbox}/cgroup.procs); do cat /proc/$pid/oom_score_adj || :; done"
         assert set(output(node, scores).split()) == {"1000"}
         output(node, f"holdfast stop -t 60 {sandbox}")

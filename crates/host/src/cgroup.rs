@@ -233,6 +233,8 @@ impl Group {
             let cpu: &CpuController = group.controller_of().context("there is no cpu controller")?;
             cpu.set_cfs_quota_and_period(Some(quota(milli).try_into()?), Some(CPU_PERIOD_MICROS))
                 .context("cannot set cpu.max")?;
+            // Otherwise many small, busy groups would each claim as much of a full CPU as a large one.
+            self.write("cpu.weight", &(milli / 10).clamp(1, 100).to_string())?;
         }
         if let Some(tasks) = limits.tasks {
             let pids: &PidController = group.controller_of().context("there is no pids controller")?;
