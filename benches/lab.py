@@ -26,7 +26,8 @@ class Row:
     ours: float
     unit: str
     # The most that is wanted or, with `more_is_better`, the least: a ratio if there is a peer.
-    reach: float
+    # A row with none only compares.
+    reach: float | None
     peer: str = ""
     theirs: float = 0
     more_is_better: bool = False
@@ -38,6 +39,8 @@ class Row:
             return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
 
         figure = self.ours / self.theirs if self.peer else self.ours
+        if self.reach is None:
+            return f"| {self.work} | {shown(self.ours)} | {self.peer}: {shown(self.theirs)} | {figure:.2f}× | | |"
         is_met = figure >= self.reach if self.more_is_better else figure <= self.reach
         bound = ("≥ " if self.more_is_better else "≤ ") + (
             f"{self.reach:g}×" if self.peer else shown(self.reach)

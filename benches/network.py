@@ -14,15 +14,22 @@ from collections.abc import Iterator
 from lab import NAME, SERVER, Agent, Command, Lab, Row, in_turns, peer, run, serving, sh, succeeds, wait_for
 
 GIB = 1 << 30
+CURL = ("curl", "--noproxy", "*", "-sk", "-o", "/dev/null")
 THREADS = min(len(os.sched_getaffinity(0)), 4)
 ROUTER, NAMES = "10.231.0.1", 100
+SIDES = ("ours", "theirs")
+# nginx refuses /private without it.
+TOKEN = "0123456789abcdef" * 4
 # The load is one client's, so the allowance for one sandbox is raised.
 SETTINGS = """
     network.max_dns_queries_per_second = 1000000
     network.max_connections = 65536
 """
+# egressd chooses Reno towards a sandbox, so every other socket gets it too.
+RENO = "sysctl -qw net.ipv4.tcp_congestion_control=reno"
 PEERS_GATEWAY = f"""
     ip netns add gateway
+    ip netns exec gateway {RENO}
     ip -n gateway link add br0 up type bridge
     ip -n gateway address add {ROUTER}/20 dev br0
     ip -n gateway link add upstream up type veth peer downstream netns outside
@@ -31,6 +38,7 @@ PEERS_GATEWAY = f"""
     ip -n outside link set downstream up
     ip netns exec gateway sysctl -qw net.bridge.bridge-nf-call-iptables=0 || :
 """
+FORWARDER = 'local-zone: test. nodefault\nforward-zone:\nname: "."\nforward-addr: 203.0.113.2'
 HAPROXY = f"""
 global
     nbthread {THREADS}
@@ -39,6 +47,8 @@ defaults
     timeout client 1h
     timeout server 1h
     timeout connect 30s
+"""
+RELAYING = f"""
     option splice-request
     option splice-response
 listen http
@@ -54,6 +64,15 @@ listen tls
     tcp-request content accept if {{ req.ssl_sni -i {NAME} }} {{ dst {SERVER} }}
     tcp-request content reject
     server original 0.0.0.0
+"""
+DECRYPTING = f"""
+listen tls
+    mode http
+    bind :15443 namespace gateway ssl crt certificate
+    http-request deny unless {{ ssl_fc_sni -i {NAME} }} {{ hdr(host) -i {NAME} }} {{ dst {SERVER} }}
+    http-request set-header Authorization "Bearer {TOKEN}"
+    http-reuse never
+    server original {SERVER}:443 ssl verify required ca-file authority sni str({NAME})
 """
 
 
@@ -80,6 +99,14 @@ def unbound(lab: Lab, netns: str, settings: str) -> contextlib.AbstractContextMa
     return serving(inside(netns, *peer("unbound"), "-d", "-c", config), lab.home / "unbound.log")
 
 
+@contextlib.contextmanager
+def haproxy(lab: Lab, listeners: str) -> Iterator[None]:
+    (lab.home / "haproxy.cfg").write_text(HAPROXY + listeners)
+    with serving([*peer("haproxy"), "-C", lab.home, "-f", "haproxy.cfg"], lab.home / "haproxy.log"):
+        wait_for(lambda: succeeds(inside("theirs", *CURL, "-f", f"https://{NAME}/small")))
+        yield
+
+
 def build_outside() -> None:
     """The node's uplink, which every group's agent has."""
     sh(f"""
@@ -96,10 +123,14 @@ def build_outside() -> None:
 
 @contextlib.contextmanager
 def servers(lab: Lab) -> Iterator[None]:
+    """A resolver, and nginx with the files of `www`."""
     home = lab.home
     sh(f"""
         cd {home}; mkdir -p www; truncate -s {GIB} www/large; echo small >www/small
-        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={NAME} -keyout key -out cert
+        issue() {{ openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $1.key -out "$@"; }}
+        issue authority -subj /CN=authority
+        issue certificate -subj /CN={NAME} -CA authority -CAkey authority.key \\
+            -addext subjectAltName=DNS:{NAME} -addext basicConstraints=CA:FALSE
         echo '{SERVER} {NAME}' >hosts; mount --bind hosts /etc/hosts
     """)
     temporary = " ".join(
@@ -108,22 +139,22 @@ def servers(lab: Lab) -> Iterator[None]:
     (home / "nginx.conf").write_text(f"""
         daemon off; master_process off; pid {home}/nginx.pid; events {{}}
         http {{
-            access_log off; sendfile on; {temporary}
-            server {{ listen 80 backlog=4096; listen 443 ssl; ssl_certificate cert; ssl_certificate_key key; root {home}/www; }}
+            access_log off; sendfile on; keepalive_requests 1000000; {temporary}
+            server {{
+                listen 80 backlog=4096; listen 443 ssl; root {home}/www;
+                ssl_certificate certificate; ssl_certificate_key certificate.key;
+                location /private {{ if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }} return 200 small; }}
+            }}
         }}
     """)
-    (home / "haproxy.cfg").write_text(HAPROXY)
-    sh(PEERS_GATEWAY)
-    forwarder = 'local-zone: test. nodefault\nforward-zone:\nname: "."\nforward-addr: 203.0.113.2'
+    sh(f"{RENO}; ip netns exec outside {RENO}")
     with (
         serving(
             inside("outside", *peer("nginx"), "-e", "stderr", "-c", home / "nginx.conf"), home / "nginx.log"
         ),
-        serving([*peer("haproxy"), "-f", home / "haproxy.cfg"], home / "haproxy.log"),
         unbound(lab, "outside", f'local-zone: test. redirect\nlocal-data: "test. 600 A {SERVER}"'),
-        unbound(lab, "gateway", forwarder),
     ):
-        wait_for(lambda: succeeds(["curl", "--noproxy", "*", "-fo", "/dev/null", f"{NAME}/large"]))
+        wait_for(lambda: succeeds([*CURL, "-f", f"{NAME}/large"]))
         yield
 
 
@@ -132,6 +163,7 @@ def configure(netns: str, address: str) -> None:
         ip -n {netns} address add {address}/32 dev eth0
         ip -n {netns} link set eth0 up
         ip -n {netns} route add default via {ROUTER} dev eth0 onlink
+        ip netns exec {netns} {RENO}
     """)
 
 
@@ -147,6 +179,7 @@ def take_over(agent: Agent, lab: Lab, netns: str, *policy: str) -> tuple[str, st
 def imitate(agent: Agent, link: str, address: str) -> None:
     """Gives the peers a twin of the namespace `ours`, behind a copy of the gateway's rules."""
     mac = json.loads(sh("ip -n ours -j link show eth0"))[0]["address"]
+    sh(PEERS_GATEWAY)
     sh(f"""
         ip netns add theirs
         ip -n gateway link add {link} up master br0 type veth peer eth0 address {mac} netns theirs
@@ -158,22 +191,19 @@ def imitate(agent: Agent, link: str, address: str) -> None:
 
 def megabytes_a_second(netns: str, scheme: str) -> float:
     report = "%{http_code} %{size_download} %{speed_download}"
-    curl = ["curl", "--noproxy", "*", "-sk", "-o", "/dev/null", "-w", report, f"{scheme}://{NAME}/large"]
-    code, size, speed = run(inside(netns, *curl)).split()
+    code, size, speed = run(inside(netns, *CURL, "-w", report, f"{scheme}://{NAME}/large")).split()
     if (code, int(size)) != ("200", GIB):
         raise RuntimeError(f"the download from {netns} gave {size} bytes with status {code}")
     return float(speed) / 1e6
 
 
-def connections(netns: str, slowest: list[float]) -> float:
-    """How many a second. Their 99th percentile goes to `slowest`, in milliseconds."""
-    flags = ["-t1", "-c16", "-d2s", "--latency", "-H", "Connection: close"]
-    report = run(inside(netns, *peer("wrk"), *flags, f"http://{NAME}/small"))
+def load(netns: str, *request: str) -> tuple[float, float]:
+    """How many requests a second, and their 99th percentile in milliseconds."""
+    report = run(inside(netns, *peer("wrk"), "-t1", "-c16", "-d2s", "--latency", *request))
     found = re.search(r"99%\s+([\d.]+)(us|ms|s)\b.*Requests/sec:\s+([\d.]+)", report, re.DOTALL)
     if found is None or "errors" in report or "Non-2xx" in report:
         raise RuntimeError(f"wrk in {netns}:\n{report}")
-    slowest.append(float(found[1]) * {"us": 0.001, "ms": 1, "s": 1000}[found[2]])
-    return float(found[3])
+    return float(found[3]), float(found[1]) * {"us": 0.001, "ms": 1, "s": 1000}[found[2]]
 
 
 def answers(lab: Lab, netns: str) -> float:
@@ -194,50 +224,80 @@ def download_in(agent: Agent, sandbox: str) -> float:
     return GIB / 1e6 / float(found[1])
 
 
+faster = functools.partial(Row, reach=1, more_is_better=True)
+
+
+def bulk() -> Iterator[Row]:
+    for scheme, name in [("http", "HTTP"), ("https", "TLS")]:
+        found = in_turns(
+            15, {side: functools.partial(megabytes_a_second, side, scheme) for side in (*SIDES, "direct")}
+        )
+        work = f"Bulk {name} through egressd, from a plain namespace"
+        yield faster(work, found["ours"], "MB/s", peer="haproxy with splice", theirs=found["theirs"])
+        yield Row("The same", found["ours"], "MB/s", None, "no proxy", found["direct"])
+
+
+def new_connections() -> Iterator[Row]:
+    slowest: dict[str, list[float]] = {side: [] for side in (*SIDES, "many")}
+
+    def rate(side: str) -> float:
+        a_second, p99 = load(side, "-H", "Connection: close", f"http://{NAME}/small")
+        slowest[side].append(p99)
+        return a_second
+
+    found = in_turns(15, {side: functools.partial(rate, side) for side in slowest})
+    work = "New connections, 16 at a time"
+    yield faster(work, found["ours"], "a second", peer="haproxy", theirs=found["theirs"])
+    ours, theirs = (statistics.median(slowest[side][1:]) for side in SIDES)
+    yield Row("The same: p99", ours, "ms", 1, "haproxy", theirs)
+    work = "A new connection under 256 rules"
+    yield Row(work, 1e6 / found["many"], "µs", 1.1, "under 1 rule", 1e6 / found["ours"])
+
+
+def injected_requests() -> Iterator[Row]:
+    def rate(side: str) -> float:
+        return load(side, f"https://{NAME}/private")[0]
+
+    found = in_turns(9, {side: functools.partial(rate, side) for side in ("keyed", "theirs")})
+    work, against = "Requests with an injected header, 16 at a time", "haproxy, decrypting and encrypting"
+    yield Row(work, found["keyed"], "a second", 0.9, against, found["theirs"], more_is_better=True)
+
+
+def cached_answers(lab: Lab) -> Iterator[Row]:
+    found = in_turns(7, {side: functools.partial(answers, lab, side) for side in SIDES})
+    work = f"Cached DNS answers, for {NAMES} names"
+    yield faster(work, found["ours"], "a second", peer="unbound, one thread", theirs=found["theirs"])
+
+
+def sandboxed_downloads(agent: Agent, lab: Lab) -> Iterator[Row]:
+    policies = {"strict": ["--allow-domain", NAME], "none": []}
+    sandboxes = {
+        name: agent.cli("run", "-d", *flags, lab.image, "sleep", "3600") for name, flags in policies.items()
+    }
+    found = in_turns(5, {name: functools.partial(download_in, agent, one) for name, one in sandboxes.items()})
+    work = "A download inside a sandbox, strict policy"
+    yield Row(work, found["strict"], "MB/s", 0.9, "with no policy", found["none"], more_is_better=True)
+
+
+def make_clients(agent: Agent, lab: Lab) -> None:
+    imitate(agent, *take_over(agent, lab, "ours", "--allow-domain=*.test"))
+    # Half of each kind, with the one that matches sorted last.
+    others = [f"--allow-domain=a{n}.example.test" for n in range(127)]
+    others += [f"--allow-cidr=192.0.2.{2 * n}/32,tcp,80" for n in range(128)]
+    take_over(agent, lab, "many", *others, "--allow-domain", NAME)
+    take_over(agent, lab, "direct")
+    (lab.home / "token").write_text(TOKEN)
+    take_over(agent, lab, "keyed", f"--inject-header={NAME}:Authorization=Bearer @{lab.home}/token")
+
+
 def network(lab: Lab) -> Iterator[Row]:
-    faster = functools.partial(Row, reach=1, more_is_better=True)
-    sides = ("ours", "theirs")
-    with servers(lab), lab.agent(SETTINGS) as agent:
-        imitate(agent, *take_over(agent, lab, "ours", "--allow-domain=*.test"))
-        # Half of each kind, with the one that matches sorted last.
-        others = [f"--allow-domain=a{n}.example.test" for n in range(127)]
-        others += [f"--allow-cidr=192.0.2.{2 * n}/32,tcp,80" for n in range(128)]
-        take_over(agent, lab, "many", *others, "--allow-domain", NAME)
-
-        for scheme, name in [("http", "HTTP"), ("https", "TLS")]:
-            found = in_turns(7, {side: functools.partial(megabytes_a_second, side, scheme) for side in sides})
-            work = f"Bulk {name} through egressd, from a plain namespace"
-            yield faster(work, found["ours"], "MB/s", peer="haproxy with splice", theirs=found["theirs"])
-
-        slowest: dict[str, list[float]] = {side: [] for side in (*sides, "many")}
-        found = in_turns(
-            15, {side: functools.partial(connections, side, times) for side, times in slowest.items()}
-        )
-        yield faster(
-            "New connections, 16 at a time", found["ours"], "a second", peer="haproxy", theirs=found["theirs"]
-        )
-        ours, theirs = (statistics.median(slowest[side][1:]) for side in sides)
-        yield Row("The same: p99", ours, "ms", 1, "haproxy", theirs)
-        yield Row(
-            "A new connection under 256 rules",
-            1e6 / found["many"],
-            "µs",
-            1.1,
-            "under 1 rule",
-            1e6 / found["ours"],
-        )
-
-        found = in_turns(7, {side: functools.partial(answers, lab, side) for side in sides})
-        work = f"Cached DNS answers, for {NAMES} names"
-        yield faster(work, found["ours"], "a second", peer="unbound, one thread", theirs=found["theirs"])
-
-        policies = {"strict": ["--allow-domain", NAME], "none": []}
-        sandboxes = {
-            name: agent.cli("run", "-d", *flags, lab.image, "sleep", "3600")
-            for name, flags in policies.items()
-        }
-        found = in_turns(
-            5, {name: functools.partial(download_in, agent, one) for name, one in sandboxes.items()}
-        )
-        work = "A download inside a sandbox, strict policy"
-        yield Row(work, found["strict"], "MB/s", 0.9, "with no policy", found["none"], more_is_better=True)
+    with servers(lab), lab.agent(f'{SETTINGS}network.extra_ca_file = "{lab.home}/authority"') as agent:
+        make_clients(agent, lab)
+        with haproxy(lab, RELAYING):
+            yield from bulk()
+            yield from new_connections()
+        with haproxy(lab, DECRYPTING):
+            yield from injected_requests()
+        with unbound(lab, "gateway", FORWARDER):
+            yield from cached_answers(lab)
+        yield from sandboxed_downloads(agent, lab)
