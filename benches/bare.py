@@ -34,8 +34,9 @@ class Runsc:
         (self._home / "config.json").write_text(json.dumps(spec))
         return ["--bundle", self._home, "bare"]
 
-    def run(self, *arguments: str) -> Command:
-        return [*self._runsc, "--network=none", "run", *self._bundle(arguments)]
+    def run(self, *arguments: str, netns: str | None = None) -> Command:
+        network = "sandbox" if netns else "none"
+        return [*self._runsc, f"--network={network}", "run", *self._bundle(arguments, netns)]
 
     def start_with_a_network(self, *arguments: str) -> float:
         """Milliseconds to the first output. The bundle and the namespace are made beforehand."""

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from footprint import crowd, idle
+from installs import installs
 from lab import Lab, Row, sh
 from layers import layers
+from neighbours import neighbours
 from network import build_outside, network
 from rollouts import rollouts
 from snapshots import snapshots
@@ -24,6 +26,8 @@ GROUPS: list[Callable[[Lab], Iterator[Row]]] = [
     imports,
     layers,
     files,
+    installs,
+    neighbours,
     idle,
     crowd,
 ]
