@@ -72,9 +72,8 @@ test-all: test build arm64-assets
 	@TEST_RUNSC=debian TEST_ORDER=reverse TEST_WITHOUT='arm64 cloud_init kubelet' tests/run $(BINARY)
 
 # BENCH_ARGS='starts network' chooses groups of rows.
-bench:
+bench: test-assets
 	@scripts/deps bench
-	@scripts/build-test-runsc
 	@$(MAKE) --no-print-directory build
 	@benches/run $(BINARY) $(BENCH_ARGS)
 

@@ -38,7 +38,8 @@ fn main() -> io::Result<()> {
         // The prewarmer gets the sentry's arguments, and the sentry as a descriptor.
         (Some("runsc-sandbox"), [name, rest @ ..]) => {
             // Once the sentry has threads, a larger table of descriptors would cost it an RCU grace period.
-            drop((0..SENTRY_DESCRIPTORS).map_while(|_| io::stderr().as_fd().try_clone_to_owned().ok()).collect::<Vec<_>>());
+            let duplicate = |_| io::stderr().as_fd().try_clone_to_owned().ok();
+            drop((0..SENTRY_DESCRIPTORS).map_while(duplicate).collect::<Vec<_>>());
             Err(Command::new(format!("/proc/self/fd/{HANDED_OVER}")).arg0(name).args(rest).exec())
         }
         (Some("gvisor-proc-umounter"), [_, target]) => unmount_when_told(target.clone()),
