@@ -19,8 +19,9 @@ use nix::{
 use rustix::{
     fs::CWD,
     mount::{
-        FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
-        fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick, move_mount,
+        FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
+        fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick, mount_remount,
+        move_mount,
     },
 };
 
@@ -125,15 +126,19 @@ impl Draft {
             let context = fspick(&self.0, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
             fsconfig_set_flag(&context, "ro").and_then(|()| fsconfig_reconfigure(&context))
         };
-        // A child that another thread is starting has our files open until its exec.
-        for _ in 0..500 {
-            match freeze() {
-                Err(rustix::io::Errno::BUSY) => std::thread::sleep(std::time::Duration::from_millis(10)),
-                frozen => return Ok(frozen?),
-            }
-        }
-        bail!("its files stay open for writing")
+        once_closed(freeze)
     }
+}
+
+/// For a step that fails while a file is open for writing. A child that another thread is starting has ours open until its exec.
+fn once_closed(step: impl Fn() -> rustix::io::Result<()>) -> Result<()> {
+    for _ in 0..2500 {
+        match step() {
+            Err(rustix::io::Errno::BUSY) => std::thread::sleep(std::time::Duration::from_millis(2)),
+            done => return Ok(done?),
+        }
+    }
+    bail!("its files stay open for writing")
 }
 
 pub fn erofs(image: &Path, target: &Path) -> Result<()> {
@@ -200,8 +205,9 @@ pub fn bind_read_only(source: &Path, target: &Path) -> Result<()> {
 }
 
 pub fn make_read_only(target: &Path) -> Result<()> {
-    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | HARMLESS;
-    mount(None::<&str>, target, None::<&str>, flags, None::<&str>)
+    let flags =
+        MountFlags::BIND | MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOATIME;
+    once_closed(|| mount_remount(target, flags, ""))
         .with_context(|| format!("cannot make {} read-only", target.display()))
 }
 
