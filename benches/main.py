@@ -12,7 +12,7 @@ from lab import Lab, Row, sh
 from layers import layers
 from neighbours import neighbours
 from network import build_outside, network
-from rollouts import rollouts
+from runs import rollouts
 from snapshots import snapshots
 from starts import commands, starts
 from storage import files, imports

@@ -48,6 +48,7 @@ def test_the_end_is_told_before_the_clean_up_and_what_needs_the_room_waits_for_i
             assert run.returncode == code
         assert [(home / "writable.ext4").exists() for home in homes] == [True, True]
         assert agent.inspect("kept")["exitCode"] == 3 and "no sandbox" in agent.refusal("inspect", "removed")
+        assert agent.status()["capacity"]["committed"]["ephemeralStorageBytes"] == 12 << 20
         assert "other.test" in agent.ok("egress", "log", "kept")
         assert "not enough" in agent.refusal("run", "--ephemeral-storage", "900Ti", busybox, "true")
 
@@ -103,3 +104,11 @@ def test_a_root_that_is_cut_to_fit_the_disk_is_no_smaller_for_the_one_before(new
         agent.ok("wait", runs[-1])
     sizes = [int(agent.ok("logs", run)) for run in runs]
     assert 0.9 * max(sizes) < min(sizes) < (128 << 20) // 4096
+
+
+def test_read_only_roots_start_side_by_side(agent, busybox):
+    with ThreadPoolExecutor(4) as clients:
+        outputs = clients.map(
+            lambda _: agent.output(busybox, "touch /file || echo refused", "--read-only"), range(40)
+        )
+        assert set(outputs) == {"refused\n"}

@@ -280,7 +280,8 @@ impl Status {
             anyhow::bail!(model::capability::admission::Refusal::Strained(fault));
         }
         let (machine, required) = (&node.machine, &node.config.required_capabilities);
-        let (snapshot, budget, room) = (node.ledger.snapshot(), machine.budget()?, node.room()?);
+        let (snapshot, budget, room) =
+            (node.ledger.snapshot(), machine.budget()?, node.room_after_clean_ups()?);
         let records = node.sandboxes.records();
         let count = |phase: Phase| records.iter().filter(|record| record.phase == phase).count();
         let (starting, active) = (count(Phase::Starting), count(Phase::Active));

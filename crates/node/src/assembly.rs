@@ -183,6 +183,12 @@ impl Node {
         Ok(admission::room(&self.config, &self.machine.budget()?, &self.sandboxes.charged(), |_| false))
     }
 
+    /// The same as a request finds it, which waits for the clean-ups that are under way. Blocks.
+    pub fn room_after_clean_ups(&self) -> Result<Room> {
+        let is_going = crate::registry::among(&self.sandboxes.releasing());
+        Ok(admission::room(&self.config, &self.machine.budget()?, &self.sandboxes.charged(), is_going))
+    }
+
     /// Whether a sandbox could be recorded now. Blocks.
     pub fn check_state_dir(&self) -> Result<(), Fault> {
         self.archive.check()

@@ -1,7 +1,7 @@
 //! All of the node's sandboxes, and the questions that are asked of them together.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -222,4 +222,10 @@ impl Registry {
         unsent.sort_by_key(|(_, notice)| notice.order);
         unsent
     }
+}
+
+/// Tells the records of these sandboxes.
+pub(crate) fn among(sandboxes: &[Arc<Sandbox>]) -> impl Fn(&Record) -> bool + use<> {
+    let ids: HashSet<String> = sandboxes.iter().map(|sandbox| sandbox.record().id.clone()).collect();
+    move |record| ids.contains(&record.id)
 }

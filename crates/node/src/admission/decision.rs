@@ -1,11 +1,8 @@
 //! Deciding on one request. Only the admission task admits, so no two requests get the same room.
 
-use std::{
-    collections::HashSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use base::lock;
@@ -29,6 +26,7 @@ use crate::{
     facilities::Facts,
     lifecycle::Answer,
     pool::{self, Basis, Miss},
+    registry::among,
     sandbox::{Command, Handoff, Sandbox},
 };
 
@@ -92,8 +90,8 @@ impl Decider {
         format: Option<Format>,
         facts: &Facts,
     ) -> Result<Room, Shortfall> {
-        let ids: HashSet<String> = releasing.iter().map(|sandbox| sandbox.record().id.clone()).collect();
-        self.judge_beside(spec, format, facts, |record| record.is_pooled() || ids.contains(&record.id))
+        let is_going = among(releasing);
+        self.judge_beside(spec, format, facts, |record| record.is_pooled() || is_going(record))
     }
 
     fn judge_beside(
@@ -166,9 +164,8 @@ impl Decider {
         {
             return Err(CreateError::NameTaken { name: name.clone(), id: holder.id.clone() });
         }
-        let holds_room = |record: &Record| {
-            record.ending().is_none() || releasing.iter().any(|one| one.record().id == record.id)
-        };
+        let is_going = among(releasing);
+        let holds_room = |record: &Record| record.ending().is_none() || is_going(record);
         quota.map_or(Ok(()), |quota| quota.admit(spec, &own, holds_room).map_err(CreateError::OverQuota))
     }
 
@@ -250,8 +247,11 @@ impl Decider {
             }
             sandbox.dismissed.cancel();
         }
-        // That of the pool which comes nearest.
+        // That of the pool which comes nearest. Another image's says nothing of a template whose own pools are empty.
+        let template = wanted.environment().and_then(|one| self.config.templates.get(one.template.as_ref()?));
+        let has_pools = template.is_some_and(|template| template.warm + template.warm_deny_all > 0);
         let miss = ready.iter().filter_map(|one| pool::difference(&one.record(), wanted)).max();
+        let miss = miss.filter(|miss| *miss != Miss::Image || !has_pools);
         self.drivers.registry.counters.note_miss(miss.unwrap_or(Miss::NoneReady));
         None
     }
