@@ -305,3 +305,14 @@ def test_a_self_test_fails_on_a_runsc_that_gets_it_wrong(new_agent, busybox, tmp
     if lost == MEMORY:
         agent.ok("commit", source, "files")
     assert_counts_on(agent, source)
+
+
+def test_an_image_can_be_removed_as_soon_as_the_last_copy_on_it_has_been(new_agent, busybox):
+    agent = once_tested(new_agent(ENABLED).start())
+    source = agent.detach(busybox, "sleep 600")
+    copy = agent.ok("fork", source)
+    agent.ok("rm", "-f", source)
+    assert "runs on it" in agent.refusal("images", "rm", busybox)
+    agent.ok("rm", "-f", copy)
+    agent.ok("images", "rm", busybox)
+    assert agent.images() == []

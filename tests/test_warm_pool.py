@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import images
 from support.agent import holdfast, runsc_wrapper
 from support.cluster import IMAGE, diagnostic
 from support.outside import WEB
@@ -131,6 +132,24 @@ def test_spares_are_charged_and_hidden_and_give_way(warm, busybox):
     assert agent.run(busybox, "true").returncode == 125
     agent.cli("stop", "-t", "0", *cold)
     assert len(filled(agent)) == 2 and wait_for(lambda: pool(agent)["problem"] is None)
+
+
+def test_one_that_gives_way_while_it_boots_is_no_failure_and_an_empty_pool_is_the_cause_of_its_misses(
+    new_agent, busybox, busybox_layer, tmp_path
+):
+    own = images.oci_image(tmp_path / "own", [busybox_layer], Cmd=["true"])
+    gate, booting = tmp_path / "gate", tmp_path / "booting"
+    runsc = runsc_wrapper(tmp_path / "runsc", f"if rm {gate} 2>/dev/null; then touch {booting}; sleep 60; fi")
+    more = f'runsc = "{runsc}"\ncapacity.max_sandboxes = 3\ntemplates.own = {{ image = "{own}", warm = 1 }}'
+    agent = new_agent(settings(busybox, more=more))
+    filled(agent.start())
+    gate.touch()
+    agent.ok("run", "-d", "template:own", "sleep", "600")
+    wait_for(booting.exists)
+    agent.ok("run", "-d", "template:own", "sleep", "600")
+    assert misses(agent) == {"NONE_READY": 1}
+    assert "max_sandboxes" in wait_for(lambda: pool(agent)["problem"])
+    assert "did not boot" not in agent.log.read_text()
 
 
 def test_a_change_of_the_gateways_rules_empties_it(warm, busybox):

@@ -25,7 +25,7 @@ pub struct Arguments {
     /// Go ahead though the source has secret variables, which the copies and the disk then get too
     #[arg(long)]
     allow_secrets: bool,
-    /// A running sandbox, or snapshot:NAME for a checkpoint
+    /// A running sandbox, or a checkpoint as snapshot:NAME or template:NAME
     #[arg(value_name = "ID")]
     id: String,
     #[command(flatten)]

@@ -126,6 +126,7 @@ impl ImageCache {
     /// By a name, or by the start of its id. `force` deletes the environments that hold it.
     pub fn remove_image(&self, wanted: &str, force: bool) -> Result<Vec<(String, u64)>> {
         ensure!(!wanted.starts_with(model::snapshot::PREFIX), "`holdfast snapshots rm` removes a snapshot");
+        self.let_go_of_unused_snapshots();
         let (name, start) = (Reference::canonical(wanted), wanted.trim().trim_start_matches("sha256:"));
         let (named, others): (Vec<_>, Vec<_>) =
             self.cached_images()?.into_iter().partition(|one| one.names.contains(&name));
@@ -149,8 +150,14 @@ impl ImageCache {
         found.iter().map(remove).collect()
     }
 
+    /// They would hold their images for a few seconds more. The chore that removes them reports a failure.
+    fn let_go_of_unused_snapshots(&self) {
+        self.collect_snapshots().ok();
+    }
+
     /// Removes every image that nothing uses.
     pub fn prune_images(&self) -> Result<Vec<(String, u64)>> {
+        self.let_go_of_unused_snapshots();
         let unused = self.cached_images()?.into_iter().filter(Cached::is_unused);
         // One that has just been taken up stays.
         Ok(unused.filter_map(|one| self.remove_entry(&one.entry).ok()).collect())

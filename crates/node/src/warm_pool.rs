@@ -106,7 +106,9 @@ impl Keeper<'_> {
         });
         while self.node.sandboxes.pooled_in(&self.pool.id).len() < self.pool.size {
             let pooled = self.node.admission.create_own(spec.clone(), kind.clone()).await?;
-            if let Some(ending) = pooled.started().await.ending() {
+            // One that has given way to other work has not failed.
+            if let Some(ending) = pooled.started().await.ending().filter(|_| !pooled.dismissed.is_cancelled())
+            {
                 bail!("a sandbox did not boot: {}", ending.explanation());
             }
         }

@@ -280,10 +280,13 @@ mod tests {
 
     #[test]
     fn only_a_snapshot_s_pools_can_be_for_restores() {
-        let template =
-            |image| parse(&format!("templates.t = {{ image = '{image}', warm_for_restore = true }}"));
+        let template = |image| {
+            parse(&format!("templates.t = {{ image = '{image}', warm = 1, warm_for_restore = true }}"))
+        };
         assert!(template("snapshot:saved").unwrap().templates["t"].warm_for_restore);
         assert!(template("example.com/image").unwrap_err().contains("needs a checkpoint"));
+        let empty = parse("templates.t = { image = 'snapshot:saved', warm_for_restore = true }");
+        assert!(empty.unwrap_err().contains("needs a pool"));
     }
 
     #[test]

@@ -47,6 +47,9 @@ fn template(table: &Node) -> Result<Template, InputError> {
     if template.warm_for_restore && !template.image.starts_with(snapshot::PREFIX) {
         return Err(table.error("warm_for_restore needs a checkpoint as the image, such as snapshot:NAME"));
     }
+    if template.warm_for_restore && template.warm + template.warm_deny_all == 0 {
+        return Err(table.error("warm_for_restore needs a pool; set warm or warm_deny_all"));
+    }
     if template.image.is_empty() { Err(table.error("it needs an image")) } else { Ok(template) }
 }
 
