@@ -51,6 +51,29 @@ def test_whatever_runsc_mounts_in_a_sandboxs_directory_goes_with_it(untidy_runsc
     assert_returns_to(baseline, agent.state_dir)
 
 
+def test_a_boot_that_mistakes_its_namespace_is_repeated_with_the_sysctls_hidden(
+    untidy_runsc, new_agent, tmp_path, busybox
+):
+    """Debian's build has this fault only on newer kernels, so a wrapper gives it to any build on any kernel."""
+    body = f"""
+        if [[ $* == *--network=sandbox*--bundle* && -e /proc/sys/net/core ]]; then
+            {untidy_runsc} --version "$@" >/dev/null
+            echo >>{tmp_path}/mistakes
+            echo cannot run with network enabled in root network namespace >&2
+            exit 128
+        fi
+    """
+    agent = new_agent(f'runsc = "{runsc_wrapper(tmp_path / "mistaken", body)}"')
+    baseline = footprint(agent.state_dir)
+    status = agent.start().status()
+    assert status["runsc"]["namespaceWorkaround"]
+    mistakes = (tmp_path / "mistakes").read_text()
+    assert agent.output(busybox, "wget -qO- api.test", "--allow-domain", "api.test") == "hello api.test/\n"
+    assert (tmp_path / "mistakes").read_text() == mistakes
+    agent.close()
+    assert_returns_to(baseline, agent.state_dir)
+
+
 def test_a_node_that_an_earlier_agent_left_stuck_heals(new_agent, busybox):
     """That agent ended sandboxes, self-tests among them, and could not remove runsc's mount."""
     agent = new_agent("capacity.max_sandboxes = 1").start()

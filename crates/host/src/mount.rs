@@ -248,7 +248,12 @@ pub fn unmount_all(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes `dir`, and no file of what is mounted on or inside it.
+/// For a mount of our own, in which others may have mounted more.
+pub fn unmount_with_contents(target: &Path) -> Result<()> {
+    unmount_inside(target).and_then(|()| unmount(target))
+}
+
+/// Removes `dir`, and no file of what is mounted inside it. Fails if something is mounted on it.
 pub fn remove_dir(dir: &Path) -> Result<()> {
     unmount_all(dir).and_then(|()| files::remove(dir))
 }

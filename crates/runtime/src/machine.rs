@@ -242,7 +242,7 @@ impl Machine {
         // While gVisor boots. It needs the link's addresses, and sends nothing yet.
         record.port.as_ref().map(|port| self.open(port)).transpose()?;
         let status = shim.await_boot(SLOW_BOOT_TIME).or_else(|_| {
-            if !first.hide_sysctls && shim.undo_boot_that_met(BootFault::HostNamespace) {
+            if !first.hide_sysctls && shim.undo_boot_that_met(BootFault::HostNamespace)? {
                 runsc.note_hidden_sysctls();
                 shim.spawn(&launch()).and_then(|()| shim.boot())?;
             } else if record.kind != Kind::SelfTest && !shim.exit().is_some_and(|exit| exit.was_killed) {

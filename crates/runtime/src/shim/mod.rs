@@ -277,9 +277,13 @@ impl Shim {
     }
 
     /// If its boot failed with `fault`, leaves the directory as it was before that, and says so.
-    pub fn undo_boot_that_met(&self, fault: BootFault) -> bool {
-        self.exit().is_some_and(|exit| exit.boot_fault == Some(fault))
-            && mount::remove_dir(&self.runsc_dir()).and_then(|()| files::remove(&self.exit_file())).is_ok()
+    pub fn undo_boot_that_met(&self, fault: BootFault) -> Result<bool> {
+        let has_met = self.exit().is_some_and(|exit| exit.boot_fault == Some(fault));
+        if has_met {
+            files::remove(&self.exit_file())?;
+            mount::unmount_with_contents(&self.runsc_dir())?;
+        }
+        Ok(has_met)
     }
 
     pub fn start(
