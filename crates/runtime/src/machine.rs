@@ -306,8 +306,9 @@ impl Machine {
         let (memory, boot_id) = (group_of(record).as_ref().map(Group::memory_events), facts::boot_id().ok());
         let output_bytes = self.kept(record).iter().map(|dir| output::size(dir)).sum();
         let usage = self.lasting_usage(record);
-        // Whoever hears of the end finds its connections closed, and its egress log complete.
+        // Whoever hears of the end finds its connections closed, its egress log complete, and its images' last use final.
         record.port.iter().for_each(|port| self.egressd.remove(port));
+        record.images().for_each(|image| _ = self.images.cache.note_use(image));
         let has_files = record.spec.request.keep_files && Root::within(&self.shim(&record.id).0).flush();
         shortage::check()?;
         let exit = exit.unwrap_or_else(|error| {
@@ -351,7 +352,6 @@ impl Machine {
         group_of(record).as_ref().map(Group::remove).transpose()?;
         record.port.as_ref().map(|port| self.disconnect(port, &shim.netns())).transpose()?;
         mount::unmount_all(&shim.0)?;
-        record.images().for_each(|image| _ = self.images.cache.note_use(image));
         files::children(&shim.0)
             .iter()
             .filter(|path| !self.kept(record).contains(path))
