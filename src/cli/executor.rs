@@ -19,6 +19,7 @@ pub(super) fn as_agent(command: impl Future<Output = Result<u8>>) -> Result<u8> 
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     host::crypto::provider().install_default().ok();
     abort_on_panic();
+    host::process::share_one_heap();
     drive(
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).max_blocking_threads(MAX_THREADS),
         command,

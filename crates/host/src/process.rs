@@ -24,7 +24,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
-pub use crate::sys::{limit_child_memory, refuse_barrier_registration};
+pub use crate::sys::{limit_child_memory, refuse_barrier_registration, share_one_heap};
 use crate::{cgroup::Group, sys};
 
 /// One process, held by descriptor so that a reused id cannot be mistaken for it.

@@ -138,3 +138,9 @@ pub fn load_guest_page(vm: &VmFd, code: &[u8]) -> Result<(), kvm_ioctls::Error> 
     // and its only reference ends here, so Rust never frees, reuses or reads it.
     unsafe { vm.set_user_memory_region(region) }
 }
+
+/// Has all threads allocate from one heap. glibc would keep up to eight for each core, and each stays as large as it has ever been.
+pub fn share_one_heap() {
+    // SAFETY: this takes two integers, and changes a setting of the allocator under that one's own lock.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
