@@ -1,5 +1,6 @@
 """Snapshots when the agent dies or the disk fills in the middle of one."""
 
+import contextlib
 import os
 import random
 import signal
@@ -9,7 +10,7 @@ import pytest
 
 from support.agent import RUNSC, runsc_wrapper
 from support.snapshots import COUNTER, ENABLED, assert_counts_on, assert_only_named_stay, count, once_tested
-from support.system import assert_returns_to, footprint, processes_mentioning, sh, wait_for
+from support.system import assert_returns_to, footprint, frozen, processes_mentioning, sh, wait_for
 from support.tiers import slow
 
 FILL = "head -c 12000000 /dev/urandom >/data; for n in $(seq 300); do echo $n >/tmp/$n; done; md5sum /data"
@@ -91,6 +92,38 @@ def test_a_sandbox_goes_on_even_if_what_held_it_still_is_killed_too(new_agent, b
         agent.stop(signal.SIGKILL)
     (tmp_path / "hang").unlink()
     assert not assert_whole_or_absent(agent.start(), source, digest)
+
+
+@pytest.mark.on_debians_runsc
+def test_a_pause_or_its_end_is_seen_through_however_long_gvisor_takes(new_agent, busybox):
+    """runsc notes either only after gVisor has answered. Cut off, it leaves gVisor still for good, or to die of a second resume."""
+
+    def with_word(sandbox, word):
+        return [pid for pid, words in processes_mentioning(sandbox).items() if word in words]
+
+    agent = new_agent(ENABLED).start()
+    writing, stalled, orphaned = sandboxes = [agent.detach(busybox, COUNTER, "--deny-all") for _ in range(3)]
+    count(agent, writing)
+    agent.ok("pause", stalled, orphaned)
+    with contextlib.ExitStack() as stalls:
+        disk = agent.state_dir / f"sandboxes/{writing}/writable"
+        sh(f"fsfreeze --freeze {disk}; sleep 1")
+        stalls.callback(sh, f"fsfreeze --unfreeze {disk}")
+        for sandbox in stalled, orphaned:
+            stalls.enter_context(frozen(*with_word(sandbox, "runsc-sandbox")))
+        clients = [agent.popen("pause", writing), *(agent.popen("unpause", one) for one in sandboxes[1:])]
+        wait_for(lambda: with_word(orphaned, "resume"))
+        time.sleep(3)
+        os.kill(*with_word(orphaned, "hold-still"), signal.SIGKILL)
+        # Longer than the agent gives an ordinary program.
+        time.sleep(20)
+    said = [client.communicate(timeout=60)[1] for client in clients]
+    assert said[:2] == ["", ""] and "has ended" in said[2]
+    agent.ok("unpause", writing)
+    wait_for(lambda: not list(agent.state_dir.glob("sandboxes/*/still")))
+    for sandbox in sandboxes:
+        agent.ok("commit", sandbox, f"of-{sandbox}")
+        assert_counts_on(agent, sandbox)
 
 
 # The step of runsc before which the disk fills. After `resume`, the snapshot has yet to be sealed and named.

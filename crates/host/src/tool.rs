@@ -55,16 +55,21 @@ pub fn bare_command(program: impl AsRef<OsStr>) -> Command {
 
 /// Runs to the end, and returns the status with both output streams.
 pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<(ExitStatus, String)> {
-    let name = Path::new(command.get_program()).display().to_string();
     // Memory files in place of pipes: nothing has to be drained for the child to finish.
     let mut stdin = File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
-    let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
     stdin.write_all(input.as_bytes())?;
     stdin.rewind()?;
-    // Its own group keeps a Ctrl-C meant for the agent from cutting it off half done.
-    command.stdin(stdin).stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0);
     // A dead agent's nft or mkfs must not change things behind the back of the next one.
     crate::sys::tie_child(command);
+    capture_untied(command.stdin(stdin), limit)
+}
+
+/// Like [`capture`], for a program that is to go on if this process dies. The caller gives it its input.
+pub fn capture_untied(command: &mut Command, limit: Duration) -> Result<(ExitStatus, String)> {
+    let name = Path::new(command.get_program()).display().to_string();
+    let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
+    // Its own group keeps a Ctrl-C meant for the agent from cutting it off half done.
+    command.stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0);
     let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
     let pid = Pid::from_child(&child);
     if !Watch::open(pid)?.wait(limit) {

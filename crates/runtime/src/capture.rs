@@ -12,6 +12,7 @@ use host::{
     clock, facts,
     jail::{Jail, JailedDir},
     mount::Overlay,
+    tool,
 };
 use image::{
     HasRoom, Hold,
@@ -31,7 +32,7 @@ use crate::{
 };
 
 /// For the memory of the largest machine to reach a slow disk.
-const CHECKPOINT_TIME: Duration = Duration::from_secs(30 * 60);
+pub(crate) const CHECKPOINT_TIME: Duration = Duration::from_secs(30 * 60);
 
 pub struct Wish<'a> {
     /// How the snapshot asks to be run, if not as the sandbox's image does.
@@ -96,9 +97,9 @@ impl Machine {
             files::make_dir(&draft.memory_dir())?;
             let to = format!("--image-path={}", draft.memory_dir().display());
             // Compression would take several times as long, and the sandbox is still for all of it.
-            let saved = self
-                .shim(&record.id)
-                .runsc(&["checkpoint", "--leave-running", "--compression=none", &to], CHECKPOINT_TIME);
+            let arguments = ["checkpoint", "--leave-running", "--compression=none", &to];
+            let saved =
+                self.shim(&record.id).runsc(&arguments, |runsc| tool::capture(runsc, "", CHECKPOINT_TIME));
             saved.context("gVisor could not save its memory")?;
         }
         // To save its memory, gVisor writes out what it has cached of files.

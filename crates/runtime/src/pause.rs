@@ -18,12 +18,14 @@ use host::{
     process, tool,
 };
 
-use crate::{Machine, shim::Shim};
+use crate::{Machine, capture::CHECKPOINT_TIME, shim::Shim};
 
 /// The role of that process.
 pub const ROLE: &str = "hold-still";
-/// It runs runsc twice at most, after a predecessor that may do the same.
-const ANSWER_TIME: Duration = tool::QUICK.saturating_mul(4);
+/// The agent waits no longer, but the process still finishes its step, and then lets the sandbox go on.
+const ANSWER_TIME: Duration = Duration::from_secs(80);
+/// gVisor resumes only after a save that has begun, even one whose client is gone.
+const STEP_TIME: Duration = CHECKPOINT_TIME.saturating_mul(2);
 const MAX_ANSWER_BYTES: u64 = 4096;
 
 impl Shim {
@@ -120,15 +122,15 @@ pub fn run(dir: PathBuf) -> Result<()> {
         let cause = outcome.as_ref().err().map(|error| one_line(&format!("{error:#}")));
         writeln!(io::stdout(), "{}", cause.unwrap_or_default()).ok();
     };
-    let _turn = shim.pause_lock().and_then(|lock| lock.lock().map(|()| lock))?;
-    let paused = pause(&shim);
+    let turn = shim.pause_lock().and_then(|lock| lock.lock().map(|()| lock))?;
+    let paused = pause(&shim, &turn);
     tell(&paused);
     if paused.is_ok() {
         io::copy(&mut io::stdin(), &mut io::sink()).ok();
     }
     if !shim.is_paused_by_a_user() {
         // After a pause that failed, there may be nothing to resume.
-        let resumed = shim.runsc(&["resume"], tool::QUICK).map(drop);
+        let resumed = step(&shim, &turn, "resume").map(drop);
         tell(
             &if paused.is_ok() { resumed } else { Ok(()) }.and_then(|()| files::remove(&shim.still_marker())),
         );
@@ -138,9 +140,15 @@ pub fn run(dir: PathBuf) -> Result<()> {
     Ok(())
 }
 
-fn pause(shim: &Shim) -> Result<()> {
+/// runsc notes a pause or its end only once gVisor has answered, and gVisor acts even if runsc is gone by then.
+/// So runsc outlives this process if need be, and keeps the lock, as its input, until it has taken note.
+fn step(shim: &Shim, turn: &File, subcommand: &str) -> Result<String> {
+    shim.runsc(&[subcommand], |runsc| tool::capture_untied(runsc.stdin(turn.try_clone()?), STEP_TIME))
+}
+
+fn pause(shim: &Shim, turn: &File) -> Result<()> {
     let is_paused = || -> Result<bool> {
-        let said = shim.runsc(&["state"], tool::QUICK)?;
+        let said = step(shim, turn, "state")?;
         let document = said.find('{').map_or("", |start| &said[start..]);
         Ok(serde_json::from_str::<serde_json::Value>(document)?["status"] == "paused")
     };
@@ -148,5 +156,5 @@ fn pause(shim: &Shim) -> Result<()> {
         return Ok(());
     }
     files::write(&shim.still_marker(), "")?;
-    shim.runsc(&["pause"], tool::QUICK).map(drop)
+    step(shim, turn, "pause").map(drop)
 }

@@ -9,7 +9,7 @@ mod pump;
 use std::{
     os::{fd::BorrowedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Command, ExitStatus, Stdio},
     time::Duration,
 };
 
@@ -240,10 +240,14 @@ impl Shim {
         Ok(serde_json::from_str(&files::read(&self.launch_file())?)?)
     }
 
-    /// Runs a subcommand of runsc on its sandbox, and returns what that prints.
-    pub(crate) fn runsc(&self, arguments: &[&str], limit: Duration) -> Result<String> {
+    /// Has `capture` run a subcommand of runsc on its sandbox, and returns what that prints.
+    pub(crate) fn runsc(
+        &self,
+        arguments: &[&str],
+        capture: impl FnOnce(&mut Command) -> Result<(ExitStatus, String)>,
+    ) -> Result<String> {
         let launch = self.launch()?;
-        let (status, said) = tool::capture(launch.runsc(self).args(arguments).arg(&launch.id), "", limit)?;
+        let (status, said) = capture(launch.runsc(self).args(arguments).arg(&launch.id))?;
         anyhow::ensure!(status.success(), "runsc failed ({status}): {}", crate::runsc::summary(&said));
         Ok(said)
     }
