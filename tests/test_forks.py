@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.agent import Agent, runsc_wrapper
+from support.agent import IS_DEBIANS_RUNSC, Agent, runsc_wrapper
 from support.contract import assert_valid_status
 from support.outside import WEB
 from support.snapshots import (
@@ -175,6 +175,30 @@ def test_a_copy_keeps_what_was_fixed_at_its_sources_boot(agent, busybox, flags):
     assert agent.shell(copy, look) == agent.shell(source, look)
     agent.wait_for_output(copy, "line")
     assert int(agent.ok("logs", copy).split()[1]) > 3
+
+
+def test_a_sandbox_with_connections_is_forked_and_none_of_them_hangs(agent, busybox):
+    def answers(sandbox):
+        return int(agent.shell(sandbox, "wc -l </answers"))
+
+    def has_lost_it(sandbox):
+        return agent.cli("exec", sandbox, "test", "-e", "/lost").returncode == 0
+
+    request = r"printf 'GET / HTTP/1.1\r\nHost: a\r\n\r\n'"
+    script = f"while {request}; do sleep 0.1; done | nc {WEB} 80 >>/answers; touch /lost; sleep 600"
+    source = agent.detach(busybox, f"touch /answers; {script}")
+    # nc closes first, so its side stays in TIME_WAIT.
+    once = f"{request} | nc {WEB} 80 | tail -1"
+    assert agent.shell(source, once) == "hello a/\n"
+    wait_for(lambda: answers(source) > 0)
+    copy = agent.ok("fork", source)
+    wait_for(lambda: has_lost_it(copy))
+    if IS_DEBIANS_RUNSC:
+        wait_for(lambda: has_lost_it(source))
+    else:
+        before = answers(source)
+        wait_for(lambda: answers(source) > before + 50)
+    assert agent.shell(source, once) == agent.shell(copy, once) == "hello a/\n"
 
 
 def test_a_refused_checkpoint_leaves_the_sandbox_running(agent, busybox, tmp_path):

@@ -11,7 +11,6 @@ import pytest
 from axern_sdk import AxernClient, NetworkPolicy
 
 from support import sandboxed, sites
-from support.agent import IS_DEBIANS_RUNSC
 from support.outside import SPARE
 from support.pki import Authority
 from support.sdk import Sdk, agent_with_tls, environment_of, own_package
@@ -111,12 +110,6 @@ def keys(requests):
     return [request.values("authorization") for request in requests]
 
 
-def until_it_can_be_saved():
-    """Debian's runsc cannot save a closed connection during its minute in TIME_WAIT, and shows no sign of the end."""
-    if IS_DEBIANS_RUNSC:
-        time.sleep(65)
-
-
 def has_the_key(agent, sandbox, requests, key=f"Bearer {KEY}"):
     requests.clear()
     return agent.cli("exec", sandbox, "curl", "-fsS", "https://mock.test/hello").returncode == 0 and keys(
@@ -210,7 +203,6 @@ def test_the_key_is_kept_nowhere_and_outlives_the_agent_and_egressd(
 ):
     sandbox = agent.detach(debian, "sleep 600", *inject(), "--ephemeral-storage", "16Mi")
     assert has_the_key(agent, sandbox, requests)
-    until_it_can_be_saved()
     agent.ok("checkpoint", sandbox, "keyed")
     [copy] = agent.ok("fork", sandbox).split()
     assert has_the_key(agent, copy, requests)
@@ -399,7 +391,6 @@ def test_python_sets_the_rules_from_afar_and_no_client_sees_them_without_a_mark(
                 "holdfast/inject-header": "mock.test:authorization",
             }
             secret = holdfast.create_secret(sdk.client, {"key": KEY})
-            until_it_can_be_saved()
             with sandbox.fork(
                 egress=holdfast.Egress(headers={"mock.test:Authorization": secret.value("key", "Bearer")})
             ) as [copy]:

@@ -191,6 +191,8 @@ impl Machine {
             Some(network),
             (!request.read_only && self.runtime.splits_hard_links(&runsc)).then_some("--file-access=shared"),
             request.setup.allow_new_privileges.then_some("--allow-suid"),
+            // Older builds would refuse a checkpoint for any connection, and leave that connection hanging.
+            (record.port.is_some() && runsc.knows_disconnect).then_some("--net-disconnect-ok"),
         ];
         let launch = || Launch {
             id: record.id.clone(),

@@ -70,6 +70,8 @@ pub struct Runsc {
     pub registers_needlessly: bool,
     /// It can be told to honour set-id bits.
     pub knows_suid: bool,
+    /// It can be told to break the connections that it cannot save.
+    pub knows_disconnect: bool,
     /// It has failed with [`MISTAKEN_FOR_THE_HOST`].
     needs_hidden_sysctls: AtomicBool,
 }
@@ -254,6 +256,7 @@ impl Runtime {
             identity,
             registers_needlessly,
             knows_suid: knows("allow-suid"),
+            knows_disconnect: knows("net-disconnect-ok"),
             needs_hidden_sysctls: AtomicBool::new(false),
         })
     }
