@@ -94,6 +94,21 @@ def test_a_sandbox_goes_on_even_if_what_held_it_still_is_killed_too(new_agent, b
     assert not assert_whole_or_absent(agent.start(), source, digest)
 
 
+def test_a_fork_that_loses_its_agent_says_so_and_its_label_finds_the_copies(new_agent, busybox, tmp_path):
+    hold_one = f'if [[ " $* " == *" restore "* ]] && rm {tmp_path}/hold 2>/dev/null; then sleep 60; fi'
+    agent = new_agent(ENABLED + f'runsc = "{runsc_wrapper(tmp_path / "runsc", hold_one)}"')
+    source, _ = prepared(agent, busybox)
+    (tmp_path / "hold").touch()
+    with agent.popen("fork", "-n", "2", "--label", "batch=1", source) as client:
+        wait_for(lambda: [one["state"] for one in agent.ps()].count("ACTIVE") == 2)
+        agent.stop(signal.SIGKILL)
+        assert "If some copies had started" in client.stderr.read()
+    copies = agent.start().ok("ps", "-aq", "--filter", "label=batch=1").split()
+    assert len(copies) == 2
+    agent.ok("rm", "-f", *copies)
+    assert [one["id"] for one in agent.ps("--all")] == [source]
+
+
 @pytest.mark.on_debians_runsc
 def test_a_pause_or_its_end_is_seen_through_however_long_gvisor_takes(new_agent, busybox):
     """runsc notes either only after gVisor has answered. Cut off, it leaves gVisor still for good, or to die of a second resume."""

@@ -1,11 +1,11 @@
 //! `holdfast fork`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use model::policy::HeaderValues;
 use wire::pb::agent::ForkSandboxRequest;
 
 use super::{
-    client::{Client, answer},
+    client::{Client, NoAgent, answer},
     terminal,
     terms::Terms,
 };
@@ -16,7 +16,7 @@ use super::{
     mut_arg("timeout", |flag| flag.help("Kill each this long after its start; 0 is no limit [default: the source's]")),
     mut_arg("idle_timeout", |flag| flag.help("Kill each after this long with no call [default: the source's]")),
     mut_arg("ephemeral_storage", |flag| flag.help("Hard limit on what each writes to its root [default: the source's]")),
-    after_help = "A copy has its source's limits, time limits and egress policy, unless a flag gives it others. Either all of the copies start, or none is left."
+    after_help = "A copy has its source's limits, time limits and egress policy, unless a flag gives it others. Either all of the copies start, or none is left, unless the agent dies meanwhile."
 )]
 pub struct Arguments {
     /// How many copies to start
@@ -37,6 +37,10 @@ pub async fn run(Arguments { count, allow_secrets, id, terms }: Arguments) -> Re
     let (config, labels) = terms.encode(&request)?;
     let request =
         ForkSandboxRequest { id, count, config: Some(config), labels, allow_secrets, header_values };
-    let ids = answer(Client::connect().await?.own_sandboxes().fork_sandbox(request)).await?.ids;
-    terminal::print(&ids.join("\n")).map(|()| 0)
+    match answer(Client::connect().await?.own_sandboxes().fork_sandbox(request)).await {
+        Err(error) if error.is::<NoAgent>() => {
+            bail!("{error}. If some copies had started, they go on; `holdfast ps` lists them")
+        }
+        forked => terminal::print(&forked?.ids.join("\n")).map(|()| 0),
+    }
 }
