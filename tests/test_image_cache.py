@@ -54,6 +54,9 @@ def test_list_remove_and_prune_spare_what_is_in_use(new_agent, tmp_path, busybox
     assert agent.cli("images", "prune").returncode == 0 and names(agent) == ["b", "a"]
     assert agent.cli("images", "rm", "--force", a, b).returncode == 1 and names(agent) == ["a"]
     assert agent.output(c, "wc -c </c") == f"{1 << 20}\n"
+    assert agent.ok("images", "rm", agent.ok("images", "pull", c)).startswith(
+        f"removed {listed[1]['id'][:12]}"
+    )
 
 
 def test_the_least_recently_used_go_for_an_import_and_for_a_sandbox(

@@ -156,6 +156,7 @@ def test_kept_files_can_be_read_and_are_charged_until_they_are_removed(new_agent
         assert files.read_file("/out/result").endswith(b"99999\n")
         with pytest.raises(errors.SandboxRpcError, match="can only be read"):
             files.remove("/out/result")
+    assert "  1 kept  " in agent.ok("images")
     assert "kept files" in agent.cli("images", "rm", busybox).stderr and agent.cli("check").returncode == 0
     wait_for(lambda: agent.footprint() == idle, 10, lambda: f"{agent.footprint()}\n{idle}")
 

@@ -125,6 +125,7 @@ def test_spares_are_charged_and_hidden_and_give_way(warm, busybox):
     assert agent.ps("--all") == [] and agent.cli("exec", min(ready), "true").returncode == 125
     assert agent.cli("check").returncode == 0 and "2 of 2 ready" in agent.cli("status").stdout
     assert "warm_pool.image" in agent.cli("images", "rm", busybox).stderr
+    assert "  2 warm  " in agent.ok("images")
 
     cold = [agent.detach(busybox, "sleep 600", "--deny-all") for _ in range(2)]
     assert_gone(ready)
@@ -297,6 +298,7 @@ def test_a_pool_for_restores_runs_nothing_until_a_claim_and_then_goes_on_from_th
     agent.ok("checkpoint", "--force", "--stop", source, "saved")
     ready = filled(agent)
     assert "copy, deny-all, for restores: 1 of 1 ready" in agent.cli("status").stdout
+    assert "the warm pool of templates.copy needs it" in agent.refusal("images", "rm", busybox)
 
     def counts():
         return {int((agent.state_dir / f"sandboxes/{one}/rootfs/count").read_text()) for one in ready}

@@ -205,13 +205,15 @@ fn import_progress(
 }
 
 fn cached_image((image, usage): (Cached, image::Usage)) -> pb::CachedImage {
-    let Cached { entry, names, sandboxes, environments, snapshots } = image;
+    let Cached { entry, names, digests: _, sandboxes, warm, kept, environments, snapshots } = image;
     let last_used = entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     pb::CachedImage {
         size_bytes: usage.bytes,
         shared_bytes: usage.shared_bytes,
         format: <&str>::from(usage.format).into(),
         last_used_unix_seconds: last_used.try_into().unwrap_or(u32::MAX),
+        warm_count: warm.len() as u64,
+        kept_count: kept.len() as u64,
         id: entry.id,
         names,
         sandboxes,

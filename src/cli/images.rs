@@ -51,7 +51,7 @@ enum Command {
         /// Also delete the environments that API clients have made from them
         #[arg(short, long)]
         force: bool,
-        /// Each image's name, or the start of its id
+        /// Each image's name, its digest, or the start of its id
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
@@ -73,24 +73,38 @@ pub struct Row {
     environments: Vec<String>,
     snapshots: Vec<String>,
     #[serde(skip)]
-    idle_seconds: u64,
+    used: String,
+}
+
+fn use_of(image: &CachedImage, idle: Duration) -> String {
+    let (warm, kept) = (image.warm_count, image.kept_count);
+    let running = (image.sandboxes.len() as u64).saturating_sub(warm).saturating_sub(kept);
+    let counts = [(running, "running"), (warm, "warm"), (kept, "kept")].into_iter();
+    let users: Vec<_> =
+        counts.filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}")).collect();
+    match (users.len(), image.environments.len() + image.snapshots.len()) {
+        (0, 0) => format!("{} ago", terminal::age(idle.as_secs())),
+        (0, _) => "held".into(),
+        _ => users.join(", "),
+    }
 }
 
 fn rows(images: Vec<CachedImage>) -> Vec<Row> {
-    let row = |CachedImage {
-                   id,
-                   names,
-                   format,
-                   size_bytes,
-                   shared_bytes,
-                   last_used_unix_seconds,
-                   sandboxes,
-                   environments,
-                   snapshots,
-               }| {
-        let last_used = UNIX_EPOCH + Duration::from_secs(last_used_unix_seconds.into());
+    let row = |image: CachedImage| {
+        let last_used = UNIX_EPOCH + Duration::from_secs(image.last_used_unix_seconds.into());
         let last_used_at = humantime::format_rfc3339_seconds(last_used).to_string();
-        let idle_seconds = last_used.elapsed().unwrap_or_default().as_secs();
+        let used = use_of(&image, last_used.elapsed().unwrap_or_default());
+        let CachedImage {
+            id,
+            names,
+            format,
+            size_bytes,
+            shared_bytes,
+            sandboxes,
+            environments,
+            snapshots,
+            ..
+        } = image;
         Row {
             id,
             names,
@@ -101,7 +115,7 @@ fn rows(images: Vec<CachedImage>) -> Vec<Row> {
             sandboxes,
             environments,
             snapshots,
-            idle_seconds,
+            used,
         }
     };
     images.into_iter().map(row).collect()
@@ -171,18 +185,13 @@ fn announce(removed: &[RemovedImage]) -> Result<()> {
 fn table(rows: &[Row], imports: BTreeMap<String, GetImportProgressResponse>) -> String {
     let heading = ["ID", "SIZE", "SHARED", "LAST USED", "NAME"].map(String::from);
     let lines = rows.iter().flat_map(|row| {
-        let used = match (row.sandboxes.len(), row.environments.len() + row.snapshots.len()) {
-            (0, 0) => format!("{} ago", terminal::age(row.idle_seconds)),
-            (0, _) => "held".into(),
-            (count, _) => format!("{count} running"),
-        };
         let names = if row.names.is_empty() { vec!["-".into()] } else { row.names.clone() };
         names.into_iter().map(move |name| {
             [
                 format!("{:.12}", row.id),
                 format_bytes(row.size_bytes),
                 format_bytes(row.shared_bytes),
-                used.clone(),
+                row.used.clone(),
                 clip(&printable(&name), 200),
             ]
         })

@@ -36,7 +36,13 @@ pub fn is_of_the_sdks_sandbox(labels: &BTreeMap<String, String>) -> bool {
 pub struct Cached {
     pub entry: Entry,
     pub names: Vec<String>,
+    /// Of the manifests that those names led to.
+    pub digests: Vec<String>,
+    /// With the warm ones, and those whose files are kept.
     pub sandboxes: Vec<String>,
+    /// For each warm one, the template of its pool, if that has one.
+    pub warm: Vec<Option<String>>,
+    pub kept: Vec<String>,
     pub environments: Vec<String>,
     pub snapshots: Vec<String>,
 }
@@ -90,16 +96,19 @@ impl ImageCache {
         let (records, snapshots) = (self.registry.charged(), self.machine.images.snapshots.all());
         let describe = |entry: Entry| {
             let is_it = |image: &Image| image.id == entry.id && image.format == entry.format;
-            let running = records.iter().filter(|record| record.images().any(is_it));
+            let users = || records.iter().filter(|record| record.images().any(is_it));
+            let resolved = || names.iter().filter(|name| name.image.id == entry.id);
             Cached {
-                names: names
-                    .iter()
-                    .filter(|name| name.image.id == entry.id)
-                    .map(|name| name.reference.clone())
-                    .collect(),
-                sandboxes: running
+                names: resolved().map(|name| name.reference.clone()).collect(),
+                digests: resolved().map(|name| name.image.digest.clone()).collect(),
+                sandboxes: users()
                     .map(|record| if record.is_pooled() { WARM_POOL } else { &record.id }.to_owned())
                     .collect(),
+                warm: users()
+                    .filter(|record| record.is_pooled())
+                    .map(|record| record.environment()?.template.clone())
+                    .collect(),
+                kept: users().filter(|record| record.has_files()).map(|record| record.id.clone()).collect(),
                 environments: environments
                     .iter()
                     .filter(|one| is_it(&one.image))
@@ -123,13 +132,15 @@ impl ImageCache {
         Ok(images.into_iter().zip(self.machine.images.cache.usage(&entries)).collect())
     }
 
-    /// By a name, or by the start of its id. `force` deletes the environments that hold it.
+    /// By a name, the digest of its manifest, or the start of its id. `force` deletes the environments that hold it.
     pub fn remove_image(&self, wanted: &str, force: bool) -> Result<Vec<(String, u64)>> {
         ensure!(!wanted.starts_with(model::snapshot::PREFIX), "`holdfast snapshots rm` removes a snapshot");
         self.let_go_of_unused_snapshots();
         let (name, start) = (Reference::canonical(wanted), wanted.trim().trim_start_matches("sha256:"));
-        let (named, others): (Vec<_>, Vec<_>) =
-            self.cached_images()?.into_iter().partition(|one| one.names.contains(&name));
+        let is_named = |one: &Cached| {
+            one.names.contains(&name) || one.digests.iter().any(|digest| digest == wanted.trim())
+        };
+        let (named, others): (Vec<_>, Vec<_>) = self.cached_images()?.into_iter().partition(is_named);
         let by_id = || {
             others.into_iter().filter(|one| !start.is_empty() && one.entry.id.starts_with(start)).collect()
         };
@@ -173,12 +184,13 @@ impl ImageCache {
             else {
                 return Ok(());
             };
+            match now.warm.first() {
+                Some(Some(template)) => bail!("the warm pool of templates.{template} needs it"),
+                Some(None) => bail!("it is warm_pool.image"),
+                None => {}
+            }
             if let Some(id) = now.sandboxes.first() {
-                ensure!(id != WARM_POOL, "it is warm_pool.image, or that of a template with a pool");
-                ensure!(
-                    !self.registry.find(None, id).is_ok_and(|sandbox| sandbox.record().has_files()),
-                    "the kept files of {id} need it; see `holdfast rm`"
-                );
+                ensure!(!now.kept.contains(id), "the kept files of {id} need it; see `holdfast rm`");
                 bail!("the sandbox {id} runs on it");
             }
             if let Some(name) = now.snapshots.first() {
