@@ -208,7 +208,9 @@ class Watcher:
 
     def heard(self):
         """For each way that has sent since the last call, the numbers of its connections."""
-        found, payloads = {}, b"".join(packet.payload for packet in self.outside.arrivals())
+        # A late reply to a lookup that was cut comes back to its server, quoted in the node's ICMP error.
+        sent = [packet.payload for packet in self.outside.arrivals() if packet.protocol in ("tcp", "udp")]
+        found, payloads = {}, b"".join(sent)
         for way, number in re.findall(rb"[<\x0c]([a-z]{3,6})-(\d+)[>\4]", payloads):
             found.setdefault(way.decode(), set()).add(int(number))
         return found
