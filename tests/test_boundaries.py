@@ -1,5 +1,6 @@
 """Promises of docs/security.md that belong to no other file."""
 
+import os
 import re
 import shlex
 
@@ -15,11 +16,12 @@ def test_a_workload_whose_limit_reads_wrong_after_the_boot_never_starts(
 ):
     armed = tmp_path / "armed"
     # Once gVisor is up, the root that the agent reads back is larger than its limit.
+    # runsc may have a mount namespace of its own, whose mounts the agent does not see.
     tamper = f"""
     if [[ $* == *--bundle* && -e {armed} ]]; then
         {RUNSC} "$@" || exit
         while [[ $1 != --bundle ]]; do shift; done
-        exec mount -t tmpfs -o size=8g tampered "$2/rootfs"
+        exec nsenter --mount=/proc/{os.getpid()}/ns/mnt mount -t tmpfs -o size=8g tampered "$2/rootfs"
     fi"""
     agent = new_agent(f'runsc = "{runsc_wrapper(tmp_path / "runsc", tamper)}"').start()
     assert agent.output(busybox, "wget -qO- api.test/verified") == "hello api.test/verified\n"

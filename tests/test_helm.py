@@ -70,6 +70,8 @@ def cluster(tmp_path_factory):
 def kube(cluster):
     yield cluster
     helm("uninstall", "holdfast", "--ignore-not-found", kube=cluster)
+    # The base's settings have a name of their own, so a release does not take them over.
+    cluster.kubectl("delete", "configmaps", "-n", "holdfast", "-l", "app.kubernetes.io/name")
     # This cluster has no garbage collector.
     cluster.kubectl("delete", "pods", "-n", "holdfast", "--all", "--force")
 

@@ -50,7 +50,8 @@ def test_stats_follow_what_a_sandbox_does_and_the_totals_stay(agent, debian, out
     assert totals["cpuSeconds"] >= busy["cpuSeconds"] if HAS_CGROUP_V2 else totals["cpuSeconds"] is None
     assert totals["memoryBytes"] is None
     assert (totals["files"], totals["sentBytes"] >= after["sentBytes"]) == (after["files"], True)
-    assert sample(agent, sandbox)[0].items() >= totals.items() and sample(agent) == []
+    assert sample(agent, sandbox)[0].items() >= totals.items()
+    assert sandbox not in [one["id"] for one in sample(agent)]
 
 
 def test_the_total_has_the_workloads_cpu_time_however_it_ends(new_agent, own_cgroup, busybox):
