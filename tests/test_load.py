@@ -1,6 +1,7 @@
 """The agent's own trouble costs no sandbox: slow shims, no descriptors, bursts of creates and huge images."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import time
@@ -8,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from support.agent import capabilities, runsc_wrapper
+from support.agent import IS_DEBIANS_RUNSC, capabilities, runsc_wrapper
 from support.images import blob_path, digest, entry, layer, oci_image
 from support.load import (
     Callers,
@@ -222,6 +223,10 @@ def test_creates_that_pass_their_deadline_leave_no_sandbox(node, busybox):
 
 
 @pytest.mark.alone
+@pytest.mark.skipif(
+    IS_DEBIANS_RUNSC and len(os.sched_getaffinity(0)) < 8,
+    reason="on Debian's runsc, 100 idle sandboxes take all of two cores",
+)
 @pytest.mark.parametrize("count", [700, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_burst_of_creates_lapses_no_proof_and_holds_nothing_up(node, busybox, count):
     sandboxes, before = one_of_each(node, busybox), transitions(node)
