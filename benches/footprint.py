@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab import NAME, Agent, Lab, Row, to_first_output, wait_for
@@ -13,6 +14,8 @@ from starts import HELLO, typical_start
 
 CROWD = 199
 IDLE_SECONDS = 60
+# The most that the agent keeps for long.
+RECORDS = 1000
 SMALL = ("--ephemeral-storage", "16Mi", "--allow-domain", NAME)
 
 
@@ -45,6 +48,10 @@ def idle(lab: Lab) -> Iterator[Row]:
         time.sleep(IDLE_SECONDS)
         share, memory = 100 * (cpu_seconds(agent) - before) / IDLE_SECONDS, mebibytes(agent)
         anonymous = mebibytes(agent, "Pss_Anon")
+        with ThreadPoolExecutor(4) as clients:
+            list(clients.map(lambda _: agent.cli("run", *SMALL, lab.image, "true"), range(RECORDS - 1)))
+        time.sleep(15)
+        with_records = mebibytes(agent)
     yield Row(
         f"Agent and egressd, idle, with probes running: PSS, {anonymous:.1f} MiB of it anonymous",
         memory,
@@ -52,6 +59,8 @@ def idle(lab: Lab) -> Iterator[Row]:
         24,
     )
     yield Row("The same: CPU, with the programs that they run", share, "% of a core", 1)
+    work = f"Their PSS with the records of {RECORDS:,} ended sandboxes"
+    yield Row(work, with_records, "MiB", None, "of one", memory)
 
 
 def signal_tree(pid: int, number: signal.Signals) -> None:

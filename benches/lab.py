@@ -180,4 +180,6 @@ class Lab:
             try:
                 yield agent
             finally:
-                agent.stop_all()
+                # Their records would count in the memory of the next agent.
+                if left := agent.cli("ps", "-aq").split():
+                    agent.cli("rm", "-f", *left)
