@@ -32,6 +32,20 @@ def found_by(vm, command):
     return capabilities(json.loads(done.stdout))
 
 
+def restart(vm, first):
+    """On a busy host, a self-test may run out of time. The agent then says to wait for its next try."""
+    output(vm, f"{first}; systemctl restart holdfast")
+    found = found_by(vm, "holdfast status --json")
+    late = [name for name, one in found.items() if "did not finish in time" in one.get("seen", "")]
+
+    def are_proven():
+        found.update(found_by(vm, "sleep 5; holdfast status --json"))
+        return all(found[name]["state"] == "AVAILABLE" for name in late)
+
+    if late:
+        wait_for(are_proven, 600, lambda: [found[name] for name in late])
+
+
 def start_service(vm, busybox_layer):
     images.oci_image(vm.share / "busybox", [busybox_layer])
     sh(f"make -C {REPO} install BINARY={BINARY} DESTDIR={vm.share}/staged")
@@ -41,7 +55,7 @@ def start_service(vm, busybox_layer):
 
 def set_snapshots(vm, enabled):
     """Their self-tests run after the node is ready, and other tests look for processes of runsc."""
-    output(vm, f"systemctl set-environment HOLDFAST_SNAPSHOTS_ENABLED={enabled}; systemctl restart holdfast")
+    restart(vm, f"systemctl set-environment HOLDFAST_SNAPSHOTS_ENABLED={enabled}")
 
 
 @pytest.fixture
@@ -228,7 +242,7 @@ class TestWithCgroupV2:
         sandbox = output(
             node, f"holdfast run -d --memory 128Mi --cpu 0.5 {BUSYBOX} sh -c {shlex.quote(hog)}"
         ).strip()
-        output(node, "systemctl daemon-reload; systemctl restart holdfast")
+        restart(node, "systemctl daemon-reload")
         files = f"cd {GROUPS}/{sandbox}; cat memory.max memory.swap.max memory.oom.group cpu.max pids.max"
         assert output(node, files).split("\n")[:5] == [str(128 << 20), "0", "1", "50000 100000", "6400"]
         assert output(node, f"cd {GROUPS}; cat cpu.weight ../self-tests/cpu.weight") == "100\n1000\n"
@@ -287,7 +301,7 @@ class TestWithCgroupV2:
             return output(node, f"cd {GROUPS}; ls -d */").strip("/\n")
 
         pool = f"HOLDFAST_WARM_POOL_SIZE=1 HOLDFAST_WARM_POOL_IMAGE={BUSYBOX} HOLDFAST_WARM_POOL_MEMORY=128Mi"
-        output(node, f"systemctl set-environment {pool}; systemctl restart holdfast")
+        restart(node, f"systemctl set-environment {pool}")
         hog = f"holdfast run --memory 128Mi {BUSYBOX} sh -c 'hostname; dd if=/dev/zero of=/dev/null bs=400M count=1'"
         for is_intact in True, False:
             waiting = spare()
@@ -296,7 +310,7 @@ class TestWithCgroupV2:
             done = node.run(hog)
             assert done.returncode == 137 and "MEMORY_LIMIT_EXCEEDED" in done.stderr
             assert (done.stdout.strip() == waiting) == is_intact
-        output(node, f"systemctl unset-environment {pool}; systemctl restart holdfast")
+        restart(node, f"systemctl unset-environment {pool}")
         assert node.run(GVISOR).returncode == 1
 
     @pytest.mark.slow
