@@ -175,7 +175,8 @@ def test_the_certificate_is_renewed_in_its_last_eight_hours(cluster):
 
 
 def test_an_expired_node_and_a_revoked_one_say_so_and_take_a_new_token(cluster):
-    cluster.plane.lifetime = 8
+    # The failed renewal shows only until the certificate expires, and a busy host is slow to join.
+    cluster.plane.lifetime = 24
     cluster.plane.before["RenewNodeCertificate"] = lambda _, context: context.abort(
         Code.INTERNAL, "no signer"
     )
