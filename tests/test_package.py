@@ -12,6 +12,7 @@ from support.guest import (
     OUTSIDE,
     assert_alive_and_limited,
     assert_traffic_flows,
+    await_late_self_tests,
     document,
     output,
     pid_of,
@@ -58,7 +59,9 @@ def step_install_and_start(vm):
     assert vm.run("systemd-analyze verify --man=no /usr/lib/systemd/system/holdfast*").stderr == ""
     assert output(vm, "lsmod | grep -E '^(erofs|overlay|bridge|nf_tables) ' || :") == ""
     output(vm, """sed -i 's/^#upstream_dns.*/upstream_dns = ["198.51.100.10"]/' /etc/holdfast/config.toml""")
-    output(vm, "systemctl start holdfast; holdfast status")
+    output(vm, "systemctl start holdfast")
+    await_late_self_tests(vm)
+    output(vm, "holdfast status")
     sandbox = start_sandbox(vm)
     assert assert_alive_and_limited(vm) == sandbox
     assert (
@@ -139,7 +142,9 @@ def step_a_power_cut_and_a_boot_with_no_erofs(vm):
     assert_traffic_flows(vm)
     output(vm, "mkdir -p /etc/modprobe.d; echo 'blacklist erofs' >/etc/modprobe.d/erofs.conf; sync")
     vm.reset()
-    output(vm, f"{OUTSIDE}\nsystemctl start multi-user.target; holdfast status; holdfast check")
+    output(vm, f"{OUTSIDE}\nsystemctl start multi-user.target")
+    await_late_self_tests(vm)
+    output(vm, "holdfast status; holdfast check")
     [lost] = [one for one in document(vm, "ps --all") if one["id"] == sandbox]
     assert (lost["state"], lost["exitCode"], lost["message"]) == (
         "STOPPED",

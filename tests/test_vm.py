@@ -10,7 +10,7 @@ from support import images
 from support.agent import BINARY, capabilities
 from support.cluster import LIFECYCLE, creation
 from support.contract import assert_valid_status
-from support.guest import BUSYBOX, GROUPS, call, output
+from support.guest import BUSYBOX, GROUPS, await_late_self_tests, await_proven, call, output
 from support.images import apart, entry, hardlink, oci_image
 from support.system import sh, wait_for
 from vm import ASSETS, REPO, Vm
@@ -32,18 +32,9 @@ def found_by(vm, command):
     return capabilities(json.loads(done.stdout))
 
 
-def restart(vm, first):
-    """On a busy host, a self-test may run out of time. The agent then says to wait for its next try."""
-    output(vm, f"{first}; systemctl restart holdfast")
-    found = found_by(vm, "holdfast status --json")
-    late = [name for name, one in found.items() if "did not finish in time" in one.get("seen", "")]
-
-    def are_proven():
-        found.update(found_by(vm, "sleep 5; holdfast status --json"))
-        return all(found[name]["state"] == "AVAILABLE" for name in late)
-
-    if late:
-        wait_for(are_proven, 600, lambda: [found[name] for name in late])
+def restart(vm, preparation):
+    output(vm, f"{preparation}; systemctl restart holdfast")
+    await_late_self_tests(vm)
 
 
 def start_service(vm, busybox_layer):
@@ -77,7 +68,7 @@ def node(busybox_layer):
 class TestWithCgroupV2:
     def test_everything_is_proven(self, node):
         # This one is tested after the node is ready.
-        wait_for(lambda: found_by(node, "holdfast status --json")[INSPECTION]["state"] == "AVAILABLE", 120)
+        await_proven(node, [INSPECTION], 120)
         found = found_by(node, "holdfast status --json")
         assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], (
             found
@@ -371,7 +362,7 @@ def test_a_kernel_without_the_memory_controller_ipv6_or_a_netfilter_module_and_a
             assert f"modprobe {module}" in strict["mend"]
             assert vm.run(f"holdfast run --allow-domain api.test {BUSYBOX} true").returncode == 125
             output(vm, f"rm /run/modprobe.d/{module}.conf")
-        wait_for(lambda: found_by(vm, "sleep 5; holdfast status --json")[STRICT]["state"] == "AVAILABLE", 180)
+        await_proven(vm, [STRICT], 180)
         found = found_by(vm, "holdfast status --json")
         assert (
             found[MEMORY]["state"] == "UNAVAILABLE"

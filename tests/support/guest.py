@@ -5,6 +5,9 @@ import shlex
 
 from h2.connection import H2Connection
 
+from .agent import capabilities
+from .system import wait_for
+
 BUSYBOX = "oci:/share/busybox"
 GROUPS = "/sys/fs/cgroup/system.slice/holdfast-cgroup.service/holdfast-*/sandboxes"
 # It asks for an allowed name and a denied one for ever, and at SIGTERM for more memory than it may have.
@@ -35,6 +38,22 @@ def output(vm, script):
 
 def document(vm, command):
     return json.loads(vm.run(f"holdfast {command} --json").stdout)
+
+
+def await_proven(vm, names, seconds):
+    def unproven():
+        found = capabilities(document(vm, "status"))
+        return [found[name] for name in names if found[name]["state"] != "AVAILABLE"]
+
+    # Asking without a pause would take the guest's CPU from the self-tests.
+    wait_for(lambda: not unproven() or output(vm, "sleep 5"), seconds, unproven)
+
+
+def await_late_self_tests(vm):
+    """On a busy host, a self-test may run out of time. The agent then says to wait for its next try."""
+    found = capabilities(document(vm, "status"))
+    if late := [name for name, one in found.items() if "did not finish in time" in one.get("seen", "")]:
+        await_proven(vm, late, 600)
 
 
 def start_sandbox(vm):
