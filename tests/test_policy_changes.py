@@ -227,12 +227,13 @@ class Watcher:
                 return latest
 
 
-def test_200_seeded_changes_let_nothing_denied_out_and_cut_nothing_allowed(agent, debian, outside):
+def test_200_seeded_changes_let_nothing_denied_out_and_cut_nothing_allowed(agent, debian, outside, request):
     chance, watcher = random.Random(int(os.environ["HOLDFAST_CRASH_SEED"])), Watcher(outside)
     outside.dns.zone["db.test"] = [f"60 A {SPARE}"]
     victims = dict(zip(chance.sample(range(200), 12), ["agent", "egressd"] * 6, strict=True))
     with outside.mock(7100, swallow, SPARE), outside.mock(7101, swallow), outside.mock(80, swallow):
         sandbox = sandboxed.start(agent, debian, [], keep_sending, MOCK, WEB)
+        request.addfinalizer(lambda: agent.cli("kill", sandbox))
         before, was_open, interrupted = set(WAYS), True, -math.inf
         connections = watcher.confirm(before, "the start")
         for step in range(200):

@@ -51,7 +51,7 @@ def test_stats_follow_what_a_sandbox_does_and_the_totals_stay(agent, debian, out
     assert totals["memoryBytes"] is None
     assert (totals["files"], totals["sentBytes"] >= after["sentBytes"]) == (after["files"], True)
     assert sample(agent, sandbox)[0].items() >= totals.items()
-    assert sandbox not in [one["id"] for one in sample(agent)]
+    assert sample(agent) == []
 
 
 def test_the_total_has_the_workloads_cpu_time_however_it_ends(new_agent, own_cgroup, busybox):
@@ -108,6 +108,7 @@ def test_a_full_root_is_blamed_only_where_it_may_be_the_cause(agent, busybox, tm
         ["exec", sandbox, "sh", "-c", "cat /dev/zero >>/big"],
     ):
         assert "raise --ephemeral-storage" in agent.cli(*arguments).stderr
+    agent.ok("rm", "-f", sandbox)
 
 
 def test_a_clients_close_is_told_from_an_operators_stop(agent, busybox):
