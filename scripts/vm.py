@@ -22,6 +22,8 @@ KERNEL_ARGUMENTS = (
 # Copies that go byte by byte, and checks on memory access: cheap in hardware, and slow to emulate.
 SLOW_FEATURES = "-erms,-fsrm,-smap,-smep,-pku,-pks,-mpx"
 BOOT_SECONDS = 180
+# On the host's clock, which runs several times as fast as that of a busy guest.
+JOB_SECONDS = 600
 # Graviton 2's CPU. On "max", each function call would compute a pointer's signature in software.
 ARM64_CPU = "neoverse-n1"
 # The guest's tests take the longest, so it goes before those that run beside it.
@@ -150,14 +152,14 @@ class Vm:
     def has_ended(self, job: str) -> bool:
         return self._text(f"{job}.code").endswith("\n") or self._qemu.poll() is not None
 
-    def finish(self, job: str, seconds: float = 300) -> "subprocess.CompletedProcess[str]":
+    def finish(self, job: str, seconds: float = JOB_SECONDS) -> "subprocess.CompletedProcess[str]":
         self._wait_until(lambda: self._text(f"{job}.code").endswith("\n"), seconds)
         code = int(self._text(f"{job}.code"))
         return subprocess.CompletedProcess(
             self._text(f"{job}.sh"), code, self.output(job), self._text(f"{job}.err")
         )
 
-    def run(self, script: str, seconds: float = 300) -> "subprocess.CompletedProcess[str]":
+    def run(self, script: str, seconds: float = JOB_SECONDS) -> "subprocess.CompletedProcess[str]":
         return self.finish(self.start(script), seconds)
 
     def reset(self) -> None:

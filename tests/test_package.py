@@ -142,6 +142,8 @@ def step_a_power_cut_and_a_boot_with_no_erofs(vm):
     assert_traffic_flows(vm)
     output(vm, "mkdir -p /etc/modprobe.d; echo 'blacklist erofs' >/etc/modprobe.d/erofs.conf; sync")
     vm.reset()
+    # The guest has no udev, so the target would wait 90 s for the console's device.
+    output(vm, "systemctl mask --runtime serial-getty@ttyS0.service")
     output(vm, f"{OUTSIDE}\nsystemctl start multi-user.target")
     await_late_self_tests(vm)
     output(vm, "holdfast status; holdfast check")
