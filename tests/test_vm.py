@@ -398,8 +398,10 @@ def test_hybrid_cgroups_ipv6_and_a_newer_nfts_set_on_the_guests_kernel(busybox_l
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(3000)
 def test_python_node_and_a_jvm_size_themselves_by_the_sandbox(agent, clients, busybox_layer):
+    """A guest with two CPUs is on the host's clock, so beside other tests the agent misses its deadlines."""
     agent.run(clients, "true")
     with Vm(BINARY, cpus=2) as vm:
         start_service(vm, busybox_layer)
