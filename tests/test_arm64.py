@@ -8,9 +8,16 @@ import pytest
 
 from support import images
 from support.agent import BINARY, RUNSC, capabilities
-from support.contract import assert_valid_status
-from support.guest import BUSYBOX, OUTSIDE, assert_alive_and_limited, document, output, start_sandbox
-from support.system import sh, wait_for
+from support.guest import (
+    BUSYBOX,
+    OUTSIDE,
+    assert_alive_and_limited,
+    await_proven,
+    document,
+    output,
+    start_sandbox,
+)
+from support.system import sh
 from test_loader import BARE_HOST, Loader
 from vm import ASSETS, REPO, Vm
 
@@ -107,13 +114,10 @@ def start_test_host(vm):
 
 
 def assert_everything_is_proven(vm):
-    def unproven():
-        found = capabilities(document(vm, "status"))
-        return {name: one for name, one in found.items() if one["state"] != "AVAILABLE"}
-
-    # Some are tested after the node is ready. Asking without a pause would take the guest's CPU from them.
-    wait_for(lambda: output(vm, "sleep 5") or list(unproven()) == ["NETWORK_BPFNET"], 600, unproven)
-    assert_valid_status(document(vm, "status"))
+    # Some are tested after the node is ready.
+    await_proven(vm, capabilities(document(vm, "status")).keys() - {"NETWORK_BPFNET"}, 600)
+    found = capabilities(document(vm, "status"))
+    assert [name for name, one in found.items() if one["state"] != "AVAILABLE"] == ["NETWORK_BPFNET"], found
 
 
 @pytest.fixture(scope="class")

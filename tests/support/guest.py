@@ -6,6 +6,7 @@ import shlex
 from h2.connection import H2Connection
 
 from .agent import capabilities
+from .contract import assert_valid_status
 from .system import wait_for
 
 BUSYBOX = "oci:/share/busybox"
@@ -42,7 +43,9 @@ def document(vm, command):
 
 def await_proven(vm, names, seconds):
     def unproven():
-        found = capabilities(document(vm, "status"))
+        status = document(vm, "status")
+        assert_valid_status(status)
+        found = capabilities(status)
         return [found[name] for name in names if found[name]["state"] != "AVAILABLE"]
 
     # Asking without a pause would take the guest's CPU from the self-tests.
